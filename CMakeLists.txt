@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.25)
+project(hotlayers VERSION 0.1.0 LANGUAGES CXX)
+
+option(HOTLAYERS_CUDA "Build the CUDA backend if there is a CUDA toolkit" ON)
+option(HOTLAYERS_TESTS "Build the C++ tests" OFF)
+option(HOTLAYERS_TORCH "Build the PyTorch operators" ${SKBUILD})
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+# Eigen, CUTLASS and torch may come from Python packages.
+find_package(Python COMPONENTS Interpreter)
+find_package(Eigen3 REQUIRED NO_MODULE HINTS ${Python_SITELIB}/cmeel.prefix PATH_SUFFIXES cmeel.prefix)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+include(cmake/cuda.cmake)
+
+# What the library's sources, and the tests of its insides, compile with.
+add_library(hotlayers_private INTERFACE)
+target_include_directories(hotlayers_private INTERFACE include src)
+target_compile_definitions(hotlayers_private INTERFACE
+  HOTLAYERS_HAS_CUDA=$<BOOL:${HOTLAYERS_CUDA_BUILD}> EIGEN_DONT_PARALLELIZE)
+target_link_libraries(hotlayers_private INTERFACE Eigen3::Eigen OpenMP::OpenMP_CXX)
+
+add_subdirectory(src)
+
+add_library(hotlayers SHARED)
+add_library(hotlayers::hotlayers ALIAS hotlayers)
+target_include_directories(hotlayers PUBLIC include)
+target_compile_features(hotlayers PUBLIC cxx_std_20)
+target_link_libraries(hotlayers PRIVATE ${HOTLAYERS_OBJECTS})
+# The static CUDA runtime stays private, so it cannot meet another one in the process.
+target_link_options(hotlayers PRIVATE LINKER:--exclude-libs,ALL)
+
+if(HOTLAYERS_TORCH)
+  add_subdirectory(bindings/torch)
+endif()
+if(HOTLAYERS_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

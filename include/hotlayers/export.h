@@ -1,0 +1,4 @@
+#pragma once
+
+/// Marks what the shared library exports. Everything else is hidden.
+#define HOTLAYERS_API __attribute__((visibility("default")))

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <hotlayers/context.h>
+#include <hotlayers/export.h>
+#include <hotlayers/sparse_map.h>
+#include <hotlayers/tensor.h>
+
+#include <cstddef>
+#include <optional>
+
+namespace hotlayers {
+
+/// output[o] = relu(scale * sum over taps of features[map(o, tap)] x weight[tap] + shift
+///                  + residual[o])
+///
+/// Views may have any strides. Output rows past the map's count are left as they were.
+struct SparseConvArgs {
+  SparseMap map;
+  /// [input_rows, Cin], in float16, bfloat16, float32 or float64.
+  ConstTensorView features;
+  /// [taps, Cin / groups, Cout], of any floating type. It is rounded to the features' type.
+  ConstTensorView weight;
+  /// [output_rows, Cout], of the features' type. It may not overlap the features or the residual.
+  TensorView output;
+  int64_t groups = 1;
+
+  /// [Cout], of any floating type. A bias is a shift.
+  std::optional<ConstTensorView> scale;
+  std::optional<ConstTensorView> shift;
+  /// Like the output.
+  std::optional<ConstTensorView> residual;
+  bool relu = false;
+  /// float64 [2, Cout]: receives each output channel's sum and sum of squares, for batch norm.
+  std::optional<TensorView> sums;
+};
+
+HOTLAYERS_API void sparse_conv(const Context& context, const SparseConvArgs& args);
+
+/// Reads no data, so the pointers may be null. A null pointer counts as aligned.
+HOTLAYERS_API size_t sparse_conv_workspace(const Context& context, const SparseConvArgs& args);
+
+}  // namespace hotlayers

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <hotlayers/context.h>
+#include <hotlayers/export.h>
+#include <hotlayers/tensor.h>
+
+#include <cstddef>
+#include <cstdint>
+
+// A sparse map (a rulebook) says which input row each output row reads at each tap of a kernel.
+// Taps are the kernel's offsets, numbered in row-major order. A map depends on coordinates alone,
+// so every layer with the same geometry and sites can use it.
+
+namespace hotlayers {
+
+/// A window that slides over a batch of grids of 1 to 4 axes.
+struct SparseGeometry {
+  enum class Kind {
+    /// There is an output wherever the window covers an input.
+    kRegular,
+    /// The outputs are the inputs, in their order. The kernel is odd and centred, the stride is 1,
+    /// and the padding is ignored.
+    kSubmanifold,
+  };
+
+  Kind kind = Kind::kRegular;
+  int64_t batch_size = 1;
+  /// The input's grid.
+  Dims spatial_shape;
+  Dims kernel_size;
+  /// Left empty, these are 1, 0 and 1 on every axis.
+  Dims stride;
+  Dims padding;
+  Dims dilation;
+};
+
+/// The occupied cells of a grid.
+///
+/// Where rows share a cell, the first stands for it as a neighbour. The centre tap of a
+/// submanifold kernel always reads the row itself.
+struct SparseSites {
+  /// int32 or int64 [capacity, 1 + axes]: the batch index, then the coordinates.
+  ConstTensorView indices;
+  /// The number of rows in use, in the device's memory. Null means all of them.
+  const int32_t* count = nullptr;
+  /// A promise that the rows ascend, as those of find_output_sites do. It saves a sort.
+  bool sorted = false;
+};
+
+/// What a call learned from the data. It is written to the device's memory.
+struct SparseStatus {
+  /// The output rows in use. Point the next SparseSites::count here.
+  int32_t rows;
+  /// More than `rows` if the output's capacity was too small.
+  int32_t rows_needed;
+  /// The first row that lies outside the batch or the grid, or -1. Such rows have no neighbours.
+  int32_t invalid_row;
+};
+
+/// Throws InvalidArgument if a status, copied to the host, reports an overflow or an invalid row.
+HOTLAYERS_API void check_sparse_status(const SparseStatus& status);
+
+struct SparseMapShape {
+  /// The capacities of the two sets of sites.
+  int64_t input_rows = 0;
+  int64_t output_rows = 0;
+  /// The kernel's volume.
+  int64_t taps = 0;
+};
+
+/// A map in the caller's memory. Its contents are private to one version of the library.
+struct SparseMap {
+  SparseMapShape shape;
+  /// int32 [sparse_map_size(shape)], contiguous and aligned to 16 bytes.
+  TensorView storage;
+};
+
+HOTLAYERS_API int64_t sparse_map_size(const SparseMapShape& shape);
+
+/// The output's grid.
+HOTLAYERS_API Dims sparse_output_shape(const SparseGeometry& geometry);
+
+/// A capacity that the outputs of `input_rows` sites cannot exceed.
+HOTLAYERS_API int64_t max_output_sites(const SparseGeometry& geometry, int64_t input_rows);
+
+/// Writes a regular convolution's sites, in ascending order, to `indices`: int32 or int64
+/// [capacity, 1 + axes]. Rows past the count are left as they were.
+HOTLAYERS_API void find_output_sites(const Context& context, const SparseGeometry& geometry,
+                                     const SparseSites& input, const TensorView& indices,
+                                     SparseStatus* status);
+HOTLAYERS_API size_t find_output_sites_workspace(const Context& context,
+                                                 const SparseGeometry& geometry,
+                                                 int64_t input_rows);
+
+/// Fills `map`. For a submanifold geometry, pass the same sites twice.
+HOTLAYERS_API void build_sparse_map(const Context& context, const SparseGeometry& geometry,
+                                    const SparseSites& input, const SparseSites& output,
+                                    const SparseMap& map, SparseStatus* status);
+HOTLAYERS_API size_t build_sparse_map_workspace(const Context& context,
+                                                const SparseGeometry& geometry,
+                                                const SparseMapShape& shape);
+
+/// Lists a map's pairs. `counts` is int32 [taps], and `pairs` is int32 [taps, 2, output_rows];
+/// both are contiguous. For i below counts[tap], input row pairs[tap][0][i] feeds output row
+/// pairs[tap][1][i]. Output rows ascend, and the remainder is -1. It needs no workspace.
+HOTLAYERS_API void read_sparse_pairs(const Context& context, const SparseMap& map,
+                                     const TensorView& pairs, const TensorView& counts);
+
+}  // namespace hotlayers

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <hotlayers/context.h>
+#include <hotlayers/error.h>
+#include <hotlayers/tensor.h>
+
+#include <initializer_list>
+
+#include "core/common.h"
+
+namespace hotlayers {
+
+/// Checks an operator's arguments. Every message starts with the operator's name.
+class Check {
+ public:
+  /// Stands for any extent in an expected shape.
+  static constexpr int64_t kAny = -1;
+
+  /// A size query looks at shapes alone, so its views need no data.
+  enum class Purpose { kRun, kQuery };
+
+  explicit Check(const char* op) : op_(op) {}
+  Check(const char* op, const Context& context, Purpose purpose = Purpose::kRun);
+
+  template <class... Parts>
+  void that(bool holds, const Parts&... message) const {
+    if (!holds) throw InvalidArgument(concat(op_, ": ", message...));
+  }
+
+  void tensor(const char* name, const ConstTensorView& view, const Dims& shape,
+              std::initializer_list<DType> dtypes) const;
+  void floats(const char* name, const ConstTensorView& view, const Dims& shape) const {
+    tensor(name, view, shape,
+           {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64});
+  }
+  void integers(const char* name, const ConstTensorView& view, const Dims& shape) const {
+    tensor(name, view, shape, {DType::kInt32, DType::kInt64});
+  }
+
+  void contiguous(const char* name, const ConstTensorView& view) const;
+  /// No two elements of an output may share an address.
+  void writable(const char* name, const ConstTensorView& view) const;
+  void disjoint(const char* name, const ConstTensorView& view, const char* other_name,
+                const ConstTensorView& other) const;
+  void workspace(const Context& context, size_t bytes) const;
+
+  bool runs() const { return purpose_ == Purpose::kRun; }
+
+ private:
+  const char* op_;
+  Device device_;
+  Purpose purpose_ = Purpose::kQuery;
+};
+
+}  // namespace hotlayers

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <sstream>
+#include <string>
+
+// For the index arithmetic that both backends share, which the CPU's tests therefore cover.
+#ifdef __CUDACC__
+#define HOTLAYERS_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define HOTLAYERS_HOST_DEVICE inline
+#endif
+
+namespace hotlayers {
+
+/// Calls into the CUDA backend stand under `if constexpr`, so a CPU-only build does not link them.
+inline constexpr bool kHasCuda = HOTLAYERS_HAS_CUDA;
+
+inline constexpr int64_t kInt32Max = INT32_MAX;
+
+template <class T, class U>
+HOTLAYERS_HOST_DEVICE constexpr T ceil_div(T value, U divisor) {
+  return static_cast<T>((value + divisor - 1) / divisor);
+}
+
+template <class T, class U>
+HOTLAYERS_HOST_DEVICE constexpr T round_up(T value, U multiple) {
+  return static_cast<T>(ceil_div(value, multiple) * multiple);
+}
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+}  // namespace hotlayers

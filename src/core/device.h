@@ -1,0 +1,25 @@
+#pragma once
+
+#include <hotlayers/context.h>
+
+#include <string>
+
+namespace hotlayers {
+
+/// What the choice of a kernel depends on.
+struct DeviceFacts {
+  std::string name;
+  /// 90 for sm_90.
+  int architecture = 0;
+  int multiprocessors = 0;
+  int shared_bytes_per_block = 0;
+};
+
+inline bool uses_hopper_path(const DeviceFacts& device, bool portable) {
+  return device.architecture == 90 && !portable;
+}
+
+/// Defined by the CUDA backend. Throws DeviceError for a device that cannot run it.
+const DeviceFacts& device_facts(int index);
+
+}  // namespace hotlayers

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <hotlayers/sparse_map.h>
+
+#include <cstdint>
+
+#include "core/check.h"
+#include "core/common.h"
+
+namespace hotlayers {
+
+/// The inside of a SparseMap.
+///
+/// Output rows sit in slots, ordered so that neighbouring slots use much the same taps. Each group
+/// of 32 slots has a mask of the taps that any of them uses, and kernels skip the rest.
+struct GatherTable {
+  static constexpr int kGroupSlots = 32;
+  static constexpr int kWordTaps = 32;
+  /// Slots are padded to the largest tile, so no kernel tests its bounds.
+  static constexpr int kSlotPadding = 256;
+  static constexpr int kHeaderSize = 32;
+  /// An empty slot, or a tap with no input row.
+  static constexpr int32_t kNone = -1;
+
+  static constexpr int64_t kMaxRows = (int64_t{1} << 31) - 1024;
+  static constexpr int64_t kMaxTaps = 1 << 16;
+
+  int taps = 0;
+  int words = 0;
+  int groups = 0;
+  /// The slots in use, which come first.
+  int32_t* count = nullptr;
+  /// [slot]: the output row.
+  int32_t* destinations = nullptr;
+  /// [group][tap][32]: the input row.
+  int32_t* sources = nullptr;
+  /// [word][group]. A group in use has at least one bit set, so that no tile is without work.
+  uint32_t* masks = nullptr;
+
+  explicit GatherTable(const SparseMapShape& shape)
+      : taps(static_cast<int>(shape.taps)),
+        words(ceil_div(taps, kWordTaps)),
+        groups(static_cast<int>(round_up(shape.output_rows, kSlotPadding) / kGroupSlots)) {}
+
+  explicit GatherTable(const SparseMap& map) : GatherTable(map.shape) {
+    count = static_cast<int32_t*>(map.storage.data);
+    destinations = count + kHeaderSize;
+    sources = destinations + slots();
+    masks = reinterpret_cast<uint32_t*>(sources + slots() * taps);
+  }
+
+  HOTLAYERS_HOST_DEVICE int64_t slots() const { return int64_t{groups} * kGroupSlots; }
+  int64_t size() const { return kHeaderSize + slots() * (1 + taps) + int64_t{words} * groups; }
+
+  HOTLAYERS_HOST_DEVICE int32_t* group_sources(int group, int tap) const {
+    return sources + (int64_t{group} * taps + tap) * kGroupSlots;
+  }
+  HOTLAYERS_HOST_DEVICE int32_t& source(int slot, int tap) const {
+    return group_sources(slot / kGroupSlots, tap)[slot % kGroupSlots];
+  }
+  HOTLAYERS_HOST_DEVICE uint32_t& mask(int group, int word) const {
+    return masks[int64_t{word} * groups + group];
+  }
+};
+
+void check_map_shape(const Check& check, const SparseMapShape& shape);
+void check_map(const Check& check, const SparseMap& map);
+
+}  // namespace hotlayers

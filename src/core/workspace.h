@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "core/common.h"
+
+namespace hotlayers {
+
+/// Cuts buffers from a workspace. Without one it only measures, so the code that lays out an
+/// operator's scratch memory also gives its size.
+class Arena {
+ public:
+  Arena() = default;
+  explicit Arena(std::span<std::byte> workspace)
+      : base_(workspace.data() + -reinterpret_cast<uintptr_t>(workspace.data()) % kAlignment) {}
+
+  template <class T = std::byte>
+  T* take(int64_t count) {
+    std::byte* buffer = base_ == nullptr ? nullptr : base_ + used_;
+    used_ += round_up(static_cast<size_t>(count) * sizeof(T), kAlignment);
+    return reinterpret_cast<T*>(buffer);
+  }
+
+  /// Allows for a workspace at any address.
+  size_t bytes_needed() const { return used_ + kAlignment; }
+
+ private:
+  static constexpr size_t kAlignment = 256;
+
+  std::byte* base_ = nullptr;
+  size_t used_ = 0;
+};
+
+/// The workspace that `Scratch(arena, args...)` takes.
+template <class Scratch, class... Args>
+size_t measure(const Args&... args) {
+  Arena arena;
+  [[maybe_unused]] const Scratch scratch(arena, args...);
+  return arena.bytes_needed();
+}
+
+}  // namespace hotlayers

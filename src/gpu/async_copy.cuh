@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cuda_pipeline_primitives.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace hotlayers::gpu {
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// Copies 16 bytes past the L1 cache, or writes zeros without touching `from`.
+__device__ inline void copy_or_zero_async(uint32_t to, const void* from, bool zero) {
+  asm volatile(
+      "{ .reg .pred zero; setp.ne.b32 zero, %2, 0;\n"
+      "  cp.async.cg.shared.global [%0], [%1], 16, zero; }" ::"r"(to),
+      "l"(from), "r"(static_cast<int>(zero)));
+}
+
+/// The block's threads copy `bytes`, a multiple of 16, as one committed group.
+template <int kThreads>
+__device__ void copy_block_async(std::byte* to, const std::byte* from, int bytes) {
+  for (int at = 0; at < bytes; at += kThreads * 16) {
+    const int mine = at + threadIdx.x * 16;
+    if (mine < bytes) __pipeline_memcpy_async(to + mine, from + mine, 16);
+  }
+  __pipeline_commit();
+}
+
+__device__ inline void prefetch_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace hotlayers::gpu

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <compare>
+#include <ostream>
+
+#include "core/common.h"
+
+namespace hotlayers::gpu {
+
+/// The shared memory that a kernel may spend on barriers and counters.
+inline constexpr int kSignalBytes = 512;
+
+/// The shape of one compiled gather-GEMM kernel.
+struct GemmConfig {
+  enum class Kernel {
+    /// All weights stay in shared memory, and each warp works alone. For narrow layers.
+    kResident,
+    /// A block streams the weights. For any layer on any card.
+    kStreamed,
+    /// Warp-specialised, on wgmma. For wide layers on sm_90.
+    kHopper,
+  };
+
+  Kernel kernel;
+  /// The output rows that walk their taps together.
+  int tile_rows;
+  int tile_columns;
+  /// How much of an input row one step of the main loop takes.
+  int step_bytes;
+  /// The steps in flight: in registers for kResident, and otherwise in shared memory.
+  int depth;
+  int warps;
+  /// It is compiled for elements up to this size.
+  int max_element_bytes = 2;
+
+  auto operator<=>(const GemmConfig&) const = default;
+
+  /// The warps that hold a share of a tile's result.
+  constexpr int warps_per_tile() const {
+    if (kernel == Kernel::kResident) return 1;
+    return kernel == Kernel::kHopper ? 8 : warps;
+  }
+
+  constexpr int step_weight_bytes() const { return tile_columns * step_bytes; }
+
+  /// Dynamic shared memory.
+  constexpr int64_t shared_bytes(int taps) const {
+    constexpr int kSwizzleAlignment = 1024;
+    if (kernel == Kernel::kResident) return int64_t{taps} * step_weight_bytes();
+    if (kernel == Kernel::kStreamed) return int64_t{depth} * step_weight_bytes();
+    return int64_t{depth} * (tile_rows + tile_columns) * step_bytes + kSwizzleAlignment +
+           kSignalBytes;
+  }
+};
+
+inline constexpr auto kGemmConfigs = [] {
+  using enum GemmConfig::Kernel;
+  return std::to_array<GemmConfig>({
+      // kernel, rows, columns, step bytes, depth, warps, element bytes
+      {kResident, 32, 16, 32, 6, 16},
+      {kResident, 32, 32, 32, 3, 20},
+      {kResident, 32, 32, 64, 3, 16},
+      {kResident, 32, 64, 64, 2, 16},
+      {kResident, 32, 64, 128, 2, 12},
+      {kStreamed, 128, 32, 64, 2, 4, 8},
+      {kStreamed, 128, 64, 64, 2, 4, 4},
+      {kStreamed, 128, 64, 128, 2, 4},
+      {kStreamed, 128, 128, 64, 2, 4},
+      {kHopper, 128, 64, 128, 8, 12},
+      {kHopper, 256, 64, 128, 5, 12},
+      {kHopper, 256, 96, 128, 5, 12},
+      {kHopper, 128, 128, 128, 7, 12},
+      {kHopper, 256, 128, 128, 4, 12},
+      {kHopper, 128, 256, 128, 4, 12},
+  });
+}();
+
+inline std::ostream& operator<<(std::ostream& out, const GemmConfig& config) {
+  constexpr std::array kNames{"resident", "streamed", "hopper"};
+  return out << kNames.at(static_cast<size_t>(config.kernel)) << ' ' << config.tile_rows << 'x'
+             << config.tile_columns << ", " << config.depth << " steps of " << config.step_bytes
+             << " B, " << config.warps << " warps";
+}
+
+}  // namespace hotlayers::gpu

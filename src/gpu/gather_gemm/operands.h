@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// A gather-GEMM computes output[destination(slot)] = sum over taps of
+// input[source(slot, tap)] x weight[tap], and keeps no gathered copy in device memory.
+//
+// The kernels learn the sources from a `Rows` policy, such as TableRows, and the weights from a
+// packed copy. So they serve any convolution whose rows can be named: an input gradient is the same
+// kernel on a reversed table and transposed weights, and a dense one computes its sources.
+
+namespace hotlayers::gpu {
+
+/// Matrices have contiguous rows of a multiple of this many columns, aligned to 16 bytes.
+inline constexpr int kColumnMultiple = 8;
+
+struct GemmOperands {
+  const std::byte* input;
+  /// Bytes from one row to the next, and in a row.
+  int input_pitch, input_bytes;
+  /// [column tile][tap][step], each step as layouts.cuh describes.
+  const std::byte* weights;
+  int steps_per_tap;
+  int column_tiles;
+  /// Zero at the launch. Persistent blocks claim their tiles from it.
+  int* claimed_tiles;
+};
+
+/// output = relu(scale * sum + shift + residual). Null pointers leave their part out.
+struct Epilogue {
+  void* output;
+  const void* residual;
+  /// In elements.
+  int output_stride, residual_stride;
+  int columns;
+  /// Accumulators [2][padded_columns].
+  const void* scale_and_shift;
+  /// Accumulators [tile][warp of the tile][2][padded_columns]: sums and sums of squares.
+  void* partial_sums;
+  int padded_columns;
+  bool relu;
+};
+
+}  // namespace hotlayers::gpu

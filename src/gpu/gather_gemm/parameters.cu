@@ -1,0 +1,116 @@
+#include <numeric>
+
+#include "gpu/gather_gemm/layouts.cuh"
+#include "gpu/gather_gemm/parameters.h"
+#include "gpu/runtime.cuh"
+#include "gpu/types.cuh"
+
+namespace hotlayers::gpu {
+namespace {
+
+constexpr int kUnitBytes = 16;
+
+struct PerColumn {
+  AnyFloats values;
+  int64_t stride = 0;
+
+  explicit PerColumn(const std::optional<ConstTensorView>& view) {
+    if (view) *this = PerColumn({view->data, view->dtype}, view->strides[0]);
+  }
+
+  template <class To>
+  __device__ To load(int column, To otherwise) const {
+    return values.data == nullptr ? otherwise : values.load<To>(column * stride);
+  }
+
+ private:
+  PerColumn(AnyFloats values, int64_t stride) : values(values), stride(stride) {}
+};
+
+struct Source {
+  AnyFloats weight;
+  int64_t tap_stride, input_stride, output_stride;
+  int group_inputs, group_outputs, outputs;
+  PerColumn scale, shift;
+};
+
+/// blockIdx.x picks a step of the packed weights, and a thread writes 16 bytes of it.
+template <class T, class Layout>
+__global__ void pack_parameters(const __grid_constant__ Source source,
+                                const __grid_constant__ PackedParameters packed) {
+  using Sum = Accumulator<T>;
+  constexpr int kHalfSize = kUnitBytes / 2 / sizeof(T);
+  const GemmConfig& config = packed.config;
+  const int step = blockIdx.x % packed.steps_per_tap;
+  const int tap = blockIdx.x / packed.steps_per_tap % packed.taps;
+  const int first_column = blockIdx.x / packed.steps_per_tap / packed.taps * config.tile_columns;
+  const int unit = blockIdx.y * blockDim.x + threadIdx.x;
+
+  uint2 halves[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const WeightPosition position =
+        Layout::weight_position(unit, half, config.tile_columns, config.step_bytes);
+    const int column = first_column + position.column;
+    const int first_input = (step * config.step_bytes + position.byte) / int{sizeof(T)} -
+                            column / source.group_outputs * source.group_inputs;
+    Vector<T, kHalfSize> values;
+#pragma unroll
+    for (int i = 0; i < kHalfSize; ++i) {
+      const int input = first_input + i;
+      const bool exists = column < source.outputs && input >= 0 && input < source.group_inputs;
+      const int64_t at =
+          tap * source.tap_stride + input * source.input_stride + column * source.output_stride;
+      values[i] = static_cast<T>(exists ? source.weight.load<Sum>(at) : Sum{0});
+    }
+    memcpy(&halves[half], &values, sizeof(values));
+  }
+  std::byte* to = packed.weights + int64_t{blockIdx.x} * config.step_weight_bytes();
+  reinterpret_cast<uint4*>(to)[unit] = Layout::weight_unit(halves[0], halves[1]);
+
+  if (tap != 0 || step != 0 || unit >= config.tile_columns) return;
+  const int column = first_column + unit;
+  const bool exists = column < source.outputs;
+  Sum* scales = reinterpret_cast<Sum*>(packed.scale_and_shift);
+  scales[column] = exists ? source.scale.load(column, Sum{1}) : 0;
+  scales[packed.padded_columns() + column] = exists ? source.shift.load(column, Sum{0}) : 0;
+  if (column == 0) *packed.claimed_tiles = 0;
+}
+
+}  // namespace
+
+PackedParameters::PackedParameters(Arena& arena, const GemmParameters& parameters, DType dtype,
+                                   const GemmConfig& config)
+    : dtype(dtype),
+      config(config),
+      taps(parameters.weight.shape[0]),
+      steps_per_tap(std::max<int64_t>(
+          1, ceil_div(parameters.weight.shape[1] * parameters.groups * size_of(dtype),
+                      config.step_bytes))),
+      column_tiles(ceil_div(parameters.weight.shape[2], config.tile_columns)),
+      weights(arena.take(weight_bytes())),
+      scale_and_shift(arena.take(2 * int64_t{padded_columns()} * accumulator_size(dtype))),
+      claimed_tiles(arena.take<int>(1)) {}
+
+void PackedParameters::pack(const Context& context, const GemmParameters& parameters) const {
+  const ConstTensorView& weight = parameters.weight;
+  const Source source{{weight.data, weight.dtype},
+                      weight.strides[0],
+                      weight.strides[1],
+                      weight.strides[2],
+                      static_cast<int>(weight.shape[1]),
+                      static_cast<int>(weight.shape[2] / parameters.groups),
+                      static_cast<int>(weight.shape[2]),
+                      PerColumn(parameters.scale),
+                      PerColumn(parameters.shift)};
+  const int units = config.step_weight_bytes() / kUnitBytes;
+  const int threads = std::gcd(units, 256);
+  const dim3 grid(weight_bytes() / config.step_weight_bytes(), units / threads);
+  dispatch_float(dtype, [&]<class T>(T) {
+    launch(config.kernel == GemmConfig::Kernel::kHopper ? pack_parameters<T, WgmmaLayout>
+                                                        : pack_parameters<T, MmaLayout>,
+           {grid, dim3(threads), 0, context.stream}, source, *this);
+  });
+}
+
+}  // namespace hotlayers::gpu

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <hotlayers/context.h>
+#include <hotlayers/tensor.h>
+
+#include <optional>
+
+#include "core/workspace.h"
+#include "gpu/gather_gemm/config.h"
+
+namespace hotlayers::gpu {
+
+/// A layer's parameters, of any floating types and strides.
+struct GemmParameters {
+  /// [taps, input columns / groups, output columns].
+  ConstTensorView weight;
+  int64_t groups = 1;
+  std::optional<ConstTensorView> scale, shift;
+};
+
+/// The parameters as one config's kernel reads them: converted, padded with zeros, block-diagonal
+/// for groups, and in the order of its shared memory. Packing costs a few microseconds a call, and
+/// leaves the kernels one layout to know and no copy that could go stale.
+struct PackedParameters {
+  DType dtype;
+  GemmConfig config;
+  int taps, steps_per_tap, column_tiles;
+  std::byte* weights;
+  std::byte* scale_and_shift;
+  int* claimed_tiles;
+
+  PackedParameters(Arena& arena, const GemmParameters& parameters, DType dtype,
+                   const GemmConfig& config);
+
+  constexpr int padded_columns() const { return column_tiles * config.tile_columns; }
+  int64_t weight_bytes() const {
+    return int64_t{column_tiles} * taps * steps_per_tap * config.step_weight_bytes();
+  }
+
+  /// Also zeroes `claimed_tiles`.
+  void pack(const Context& context, const GemmParameters& parameters) const;
+};
+
+/// An accumulator is a float64 for float64, and otherwise a float32.
+inline int accumulator_size(DType dtype) { return std::max(size_of(dtype), 4); }
+
+}  // namespace hotlayers::gpu

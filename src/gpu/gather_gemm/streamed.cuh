@@ -1,0 +1,93 @@
+#pragma once
+
+#include "gpu/async_copy.cuh"
+#include "gpu/gather_gemm/shape.cuh"
+#include "gpu/gather_gemm/warp_tile.cuh"
+
+namespace hotlayers::gpu {
+
+/// Walks the taps that any of `kGroups` consecutive groups uses. A whole warp moves it together.
+template <class Rows, int kGroups>
+class TapCursor {
+ public:
+  __device__ TapCursor(const Rows& rows, int first_group)
+      : rows_(rows), group_(first_group + lane_index() % kGroups) {}
+
+  /// Gives kNoTap from the end on.
+  __device__ int next() {
+    while (pending_ == 0) {
+      if (first_tap_ + kWordTaps >= rows_.taps()) return kNoTap;
+      first_tap_ += kWordTaps;
+      pending_ = __reduce_or_sync(kFullWarp, rows_.mask(group_, first_tap_ / kWordTaps));
+    }
+    return first_tap_ + take_tap(pending_);
+  }
+
+ private:
+  const Rows& rows_;
+  int group_;
+  int first_tap_ = -kWordTaps;
+  uint32_t pending_ = 0;
+};
+
+/// The gather-GEMM for any layer on any card.
+///
+/// A block walks the taps of its tile in step. While it multiplies one step, the next one's weights
+/// are on their way to shared memory and its rows to registers. A warp sits out the taps that its
+/// own group lacks.
+template <class Math, class Shape, class Rows>
+__global__ void __launch_bounds__(Shape::kThreads)
+    streamed_gather_gemm(const __grid_constant__ Rows rows,
+                         const __grid_constant__ GemmOperands operands,
+                         const __grid_constant__ Epilogue epilogue) {
+  using Tile = WarpTile<Math, Shape, Rows>;
+  static_assert(Shape::kDepth == 2 && Shape::kGroups == Shape::kWarps);
+  extern __shared__ __align__(16) std::byte weight_stages[];
+
+  // Blocks that gather the same rows run together, and so find them in the L2 cache.
+  const int column_tile = blockIdx.x % operands.column_tiles;
+  const int first_group = blockIdx.x / operands.column_tiles * Shape::kGroups;
+  if (first_group * kGroupSlots >= rows.count()) return;
+  Tile tile(rows, first_group + warp_index());
+  TapCursor<Rows, Shape::kGroups> cursor(rows, first_group);
+
+  // The position of the loads, one step ahead of the products. Sources are a further tap ahead.
+  int tap = cursor.next();
+  int step = 0;
+  SourceQuad sources = tile.sources(tap);
+  int next_tap = cursor.next();
+  SourceQuad next_sources = tile.sources(next_tap);
+
+  typename Tile::Fragment loaded;
+  bool loaded_any;
+  const auto load_step = [&](int stage) {
+    const int64_t packed =
+        (int64_t{column_tile} * rows.taps() + tap) * operands.steps_per_tap + step;
+    copy_block_async<Shape::kThreads>(weight_stages + stage * Shape::kWeightBytes,
+                                      operands.weights + packed * Shape::kWeightBytes,
+                                      Shape::kWeightBytes);
+    loaded = Tile::gather(operands, sources, step);
+    loaded_any = __any_sync(kFullWarp, (sources.x & sources.y & sources.z & sources.w) >= 0);
+    if (++step < operands.steps_per_tap) return;
+    step = 0;
+    tap = next_tap;
+    sources = next_sources;
+    next_tap = cursor.next();
+    next_sources = tile.sources(next_tap);
+  };
+
+  load_step(0);
+  for (int stage = 0;; stage ^= 1) {
+    const typename Tile::Fragment fragment = loaded;
+    const bool has_rows = loaded_any;
+    const bool last = tap == kNoTap;
+    __pipeline_wait_prior(0);
+    __syncthreads();  // This stage has landed, and every warp is done with the other.
+    if (!last) load_step(stage ^ 1);
+    if (has_rows) tile.multiply(fragment, weight_stages + stage * Shape::kWeightBytes);
+    if (last) break;
+  }
+  tile.finish(epilogue, column_tile);
+}
+
+}  // namespace hotlayers::gpu

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "core/common.h"
+#include "gpu/runtime.h"
+
+namespace hotlayers::gpu {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kFullWarp = 0xFFFFFFFF;
+
+__device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
+/// Broadcast, so that the compiler knows it is uniform across the warp.
+__device__ inline int warp_index() { return __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0); }
+__device__ inline int64_t thread_index() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+
+/// Throws DeviceError.
+void check(cudaError_t status);
+
+struct LaunchShape {
+  dim3 grid, block;
+  int shared_bytes;
+  cudaStream_t stream;
+};
+
+/// Lets `kernel` use all the shared memory of the current device. Only the first call does work.
+void allow_large_shared_memory(const void* kernel);
+
+template <class... Parameters, class... Args>
+void launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Args&... args) {
+  constexpr int kDefaultSharedLimit = 32 * 1024;
+  if (shape.shared_bytes > kDefaultSharedLimit) {
+    allow_large_shared_memory(reinterpret_cast<const void*>(kernel));
+  }
+  const cudaLaunchConfig_t config{shape.grid, shape.block, static_cast<size_t>(shape.shared_bytes),
+                                  shape.stream};
+  check(cudaLaunchKernelEx(&config, kernel, args...));
+}
+
+/// Runs at least `count` threads, which tell themselves apart by thread_index().
+template <class... Parameters, class... Args>
+void launch_for_each(void (*kernel)(Parameters...), int64_t count, cudaStream_t stream,
+                     const Args&... args) {
+  constexpr unsigned kThreads = 256;
+  if (count == 0) return;
+  launch(kernel, {static_cast<unsigned>(ceil_div(count, kThreads)), kThreads, 0, stream}, args...);
+}
+
+}  // namespace hotlayers::gpu

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <hotlayers/tensor.h>
+
+#include <type_traits>
+
+namespace hotlayers::gpu {
+
+template <class T>
+using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+/// Elements that move in one load or store, or in several of 16 bytes.
+template <class T, int kSize>
+struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vector {
+  T values[kSize];
+
+  __device__ T& operator[](int i) { return values[i]; }
+  __device__ const T& operator[](int i) const { return values[i]; }
+  __device__ static Vector load(const void* from) { return *static_cast<const Vector*>(from); }
+  __device__ void store(void* to) const { *static_cast<Vector*>(to) = *this; }
+};
+
+/// Calls `body` with a value of the C++ type of a checked floating dtype.
+template <class Body>
+decltype(auto) dispatch_float(DType dtype, const Body& body) {
+  if (dtype == DType::kFloat16) return body(__half{});
+  if (dtype == DType::kBFloat16) return body(__nv_bfloat16{});
+  if (dtype == DType::kFloat32) return body(float{});
+  return body(double{});
+}
+
+/// Parameters, whose floating type need not be the data's.
+struct AnyFloats {
+  const void* data = nullptr;
+  DType dtype = DType::kFloat32;
+
+  template <class To>
+  __device__ To load(int64_t offset) const {
+    switch (dtype) {
+      case DType::kFloat16:
+        return __half2float(static_cast<const __half*>(data)[offset]);
+      case DType::kBFloat16:
+        return __bfloat162float(static_cast<const __nv_bfloat16*>(data)[offset]);
+      case DType::kFloat32:
+        return static_cast<const float*>(data)[offset];
+      default:
+        return static_cast<To>(static_cast<const double*>(data)[offset]);
+    }
+  }
+};
+
+}  // namespace hotlayers::gpu

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cute/arch/mma_sm90_desc.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <type_traits>
+#include <utility>
+
+#include "gpu/types.cuh"
+
+namespace hotlayers::gpu {
+
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWgmmaRows = 64;
+/// A wgmma takes this much of K.
+inline constexpr int kWgmmaBytes = 32;
+
+/// Describes a K-major tile at a multiple of 1024 bytes, with rows of 128 bytes in which the
+/// 16-byte unit u of row r lies at u ^ (r % 8).
+__device__ inline uint64_t swizzled_tile_descriptor(uint32_t shared_address) {
+  cute::GmmaDescriptor descriptor;
+  descriptor.bitfield.leading_byte_offset_ = 1;
+  descriptor.bitfield.stride_byte_offset_ = 8 * 128 / 16;
+  descriptor.bitfield.layout_type_ = static_cast<uint8_t>(cute::SM90::GMMA::LayoutType::B128);
+  return descriptor.desc_ | shared_address / 16;
+}
+
+/// The address lies in the low word, and sparing the carry saves an instruction per operand.
+__device__ inline uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
+  return (descriptor & ~uint64_t{UINT32_MAX}) | (static_cast<uint32_t>(descriptor) + bytes / 16);
+}
+
+namespace detail {
+
+template <class T, int kColumns>
+struct WgmmaAtom;
+
+#define HOTLAYERS_WGMMA_ATOM(N)                                                               \
+  template <class T>                                                                          \
+  struct WgmmaAtom<T, N> {                                                                    \
+    static constexpr auto kMajor = cute::SM90::GMMA::Major::K;                                \
+    using Type =                                                                              \
+        std::conditional_t<std::is_same_v<T, __half>,                                         \
+                           cute::SM90::GMMA::MMA_64x##N##x16_F32F16F16_SS<kMajor, kMajor>,    \
+                           cute::SM90::GMMA::MMA_64x##N##x16_F32BF16BF16_SS<kMajor, kMajor>>; \
+  }
+HOTLAYERS_WGMMA_ATOM(64);
+HOTLAYERS_WGMMA_ATOM(96);
+HOTLAYERS_WGMMA_ATOM(128);
+HOTLAYERS_WGMMA_ATOM(256);
+#undef HOTLAYERS_WGMMA_ATOM
+
+template <class Atom, int kTiles, size_t... kIndex>
+__device__ __forceinline__ void wgmma(float (&c)[kTiles][4], uint64_t a, uint64_t b,
+                                      std::index_sequence<kIndex...>) {
+  Atom::fma(a, b, c[kIndex / 4][kIndex % 4]...);
+}
+
+}  // namespace detail
+
+/// Starts c += a x b. Each warp holds 16 rows of c, laid out like `kTiles` results of mma.sync.
+template <class T, int kTiles>
+__device__ __forceinline__ void wgmma(float (&c)[kTiles][4], uint64_t a, uint64_t b) {
+  using Atom = typename detail::WgmmaAtom<T, 8 * kTiles>::Type;
+  detail::wgmma<Atom>(c, a, b, std::make_index_sequence<4 * kTiles>{});
+}
+
+/// Keeps the compiler from moving uses of `c` across the start or the end of a wgmma.
+template <int kTiles>
+__device__ __forceinline__ void pin_registers(float (&c)[kTiles][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i) cute::warpgroup_fence_operand(c[i / 4][i % 4]);
+}
+
+}  // namespace hotlayers::gpu

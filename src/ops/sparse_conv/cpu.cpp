@@ -1,0 +1,131 @@
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "core/cpu_types.h"
+#include "core/matrix.h"
+#include "ops/sparse_conv/backends.h"
+
+namespace hotlayers::sparse {
+namespace {
+
+using cpu::DenseMatrix;
+
+/// A thread sums this many slots at a time, always in the order of the taps. So the result does not
+/// depend on the number of threads.
+constexpr int kTileSlots = 256;
+
+template <class T>
+class Convolution {
+  using Sum = cpu::Accumulator<T>;
+
+ public:
+  explicit Convolution(const SparseConvArgs& args)
+      : args_(args),
+        table_(args.map),
+        features_(args.features),
+        output_(args.output),
+        group_inputs_(args.weight.shape[1]),
+        group_outputs_(output_.columns / args.groups),
+        weights_(table_.taps * group_inputs_, output_.columns),
+        scale_(per_column(args.scale, 1)),
+        shift_(per_column(args.shift, 0)) {
+    const Dims& strides = args.weight.strides;
+#pragma omp parallel for
+    for (int64_t row = 0; row < weights_.rows(); ++row) {
+      const int64_t first = row / group_inputs_ * strides[0] + row % group_inputs_ * strides[1];
+      for (int64_t column = 0; column < weights_.cols(); ++column) {
+        weights_(row, column) =
+            cpu::rounded<T>(cpu::load(args.weight, first + column * strides[2]));
+      }
+    }
+  }
+
+  void run() const {
+    const int count = *table_.count;
+#pragma omp parallel for schedule(dynamic)
+    for (int first = 0; first < count; first += kTileSlots) {
+      const int slots = std::min(kTileSlots, count - first);
+      finish_tile(first, multiply_tile(first, slots));
+    }
+    if (args_.sums) sum_columns(Matrix<double>(*args_.sums), count);
+  }
+
+ private:
+  std::vector<Sum> per_column(const std::optional<ConstTensorView>& view, Sum otherwise) const {
+    std::vector<Sum> values(output_.columns, otherwise);
+    for (int64_t column = 0; view && column < output_.columns; ++column) {
+      values[column] = static_cast<Sum>(cpu::load(*view, column * view->strides[0]));
+    }
+    return values;
+  }
+
+  DenseMatrix<Sum> multiply_tile(int first, int slots) const {
+    DenseMatrix<Sum> sums = DenseMatrix<Sum>::Zero(slots, output_.columns);
+    DenseMatrix<Sum> gathered(slots, features_.columns);
+    DenseMatrix<Sum> products(slots, output_.columns);
+    std::vector<int> targets(slots);
+    for (int tap = 0; tap < table_.taps; ++tap) {
+      int pairs = 0;
+      for (int slot = 0; slot < slots; ++slot) {
+        const int source = table_.source(first + slot, tap);
+        if (source == GatherTable::kNone) continue;
+        for (int64_t column = 0; column < features_.columns; ++column) {
+          gathered(pairs, column) = static_cast<Sum>(features_(source, column));
+        }
+        targets[pairs++] = slot;
+      }
+      for (int64_t group = 0; group < args_.groups && pairs > 0; ++group) {
+        products.block(0, group * group_outputs_, pairs, group_outputs_).noalias() =
+            gathered.block(0, group * group_inputs_, pairs, group_inputs_) *
+            weights_.block(tap * group_inputs_, group * group_outputs_, group_inputs_,
+                           group_outputs_);
+      }
+      for (int pair = 0; pair < pairs; ++pair) sums.row(targets[pair]) += products.row(pair);
+    }
+    return sums;
+  }
+
+  void finish_tile(int first, const DenseMatrix<Sum>& sums) const {
+    const std::optional<Matrix<const T>> residual(args_.residual);
+    for (int slot = 0; slot < sums.rows(); ++slot) {
+      const int row = table_.destinations[first + slot];
+      for (int64_t column = 0; column < output_.columns; ++column) {
+        Sum value = sums(slot, column) * scale_[column] + shift_[column];
+        if (residual) value += static_cast<Sum>((*residual)(row, column));
+        output_(row, column) = static_cast<T>(args_.relu && value < 0 ? 0 : value);
+      }
+    }
+  }
+
+  void sum_columns(const Matrix<double>& sums, int rows) const {
+#pragma omp parallel for
+    for (int64_t column = 0; column < output_.columns; ++column) {
+      double total = 0;
+      double squares = 0;
+      for (int row = 0; row < rows; ++row) {
+        const double value = static_cast<Sum>(output_(row, column));
+        total += value;
+        squares += value * value;
+      }
+      sums(0, column) = total;
+      sums(1, column) = squares;
+    }
+  }
+
+  const SparseConvArgs& args_;
+  GatherTable table_;
+  Matrix<const T> features_;
+  Matrix<T> output_;
+  int64_t group_inputs_, group_outputs_;
+  DenseMatrix<Sum> weights_;
+  std::vector<Sum> scale_, shift_;
+};
+
+}  // namespace
+
+void conv_cpu(const SparseConvArgs& args) {
+  cpu::dispatch_float(args.features.dtype, [&]<class T>(T) { Convolution<T>(args).run(); });
+}
+
+}  // namespace hotlayers::sparse

@@ -1,0 +1,18 @@
+#include "gpu/gather_gemm/streamed.cuh"
+#include "ops/sparse_conv/backends.h"
+
+namespace hotlayers::sparse {
+
+void launch_streamed(const Context& context, const GemmLaunch& gemm) {
+  using namespace gpu;
+  dispatch_math(gemm.dtype, context.allow_tf32, [&]<class Math>(Math) {
+    dispatch_shape<GemmConfig::Kernel::kStreamed, typename Math::Element>(
+        gemm.config, [&]<class Shape>(Shape) {
+          launch(streamed_gather_gemm<Math, Shape, TableRows>,
+                 {dim3(gemm.tiles()), Shape::kThreads, gemm.shared_bytes(), context.stream},
+                 TableRows{gemm.table}, gemm.operands, gemm.epilogue);
+        });
+  });
+}
+
+}  // namespace hotlayers::sparse

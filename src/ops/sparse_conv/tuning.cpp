@@ -1,0 +1,79 @@
+#include "ops/sparse_conv/tuning.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+namespace hotlayers::sparse {
+namespace {
+
+using gpu::GemmConfig;
+using Kernel = GemmConfig::Kernel;
+
+int input_bytes(const ConvProblem& problem) {
+  return problem.input_channels * size_of(problem.dtype);
+}
+
+bool can_run(const GemmConfig& config, const ConvProblem& problem, const DeviceFacts& device) {
+  if (config.kernel == Kernel::kHopper && !uses_hopper_path(device, problem.portable)) return false;
+  if (config.kernel == Kernel::kResident && input_bytes(problem) > config.step_bytes) return false;
+  return size_of(problem.dtype) <= config.max_element_bytes &&
+         config.shared_bytes(problem.taps) + gpu::kSignalBytes <= device.shared_bytes_per_block;
+}
+
+/// Lower is better. Measured on an H100, from 3,000 to 440,000 rows and 8 to 384 channels, the
+/// choice is within 1% of the fastest config on average, and within 20% at worst.
+std::pair<int, double> rank(const GemmConfig& config, const ConvProblem& problem,
+                            const DeviceFacts& device) {
+  const int column_tiles = ceil_div(problem.output_channels, config.tile_columns);
+  const auto tiles = static_cast<double>(ceil_div(problem.rows, config.tile_rows) * column_tiles);
+  // With few tiles, the time is that of the dearest. With many, it is their sum over the card.
+  const auto rounds = [&](double share_of_an_sm) {
+    return std::max(1.0, share_of_an_sm * tiles / device.multiprocessors);
+  };
+  // A step has a fixed cost, which is why each size counts for more than it is.
+  switch (config.kernel) {
+    case Kernel::kResident: {
+      // From 64 channels on, wgmma is faster. A second column tile gathers every row again.
+      const int order = config.step_bytes <= 64 ? 0 : 2;
+      return {column_tiles <= 1 ? order : 4, config.step_weight_bytes()};
+    }
+    case Kernel::kHopper:
+      return {1, (config.tile_rows + 32) * (config.tile_columns + 64) * rounds(0.6)};
+    default:
+      return {3, rounds(0.2) * ceil_div(input_bytes(problem), config.step_bytes) *
+                     (config.step_bytes + 128) * (config.tile_columns + 64)};
+  }
+}
+
+}  // namespace
+
+ConvProblem ConvProblem::of(const Context& context, const SparseConvArgs& args) {
+  return {args.map.shape.output_rows,
+          static_cast<int>(args.map.shape.taps),
+          static_cast<int>(args.features.shape[1]),
+          static_cast<int>(args.output.shape[1]),
+          args.features.dtype,
+          context.allow_tf32 && args.features.dtype == DType::kFloat32,
+          context.portable};
+}
+
+std::ostream& operator<<(std::ostream& out, const ConvProblem& problem) {
+  return out << problem.rows << " rows, " << problem.taps << " taps, " << problem.input_channels
+             << " to " << problem.output_channels << " channels, " << problem.dtype
+             << (problem.allow_tf32 ? " as TF32" : "");
+}
+
+std::vector<GemmConfig> candidate_configs(const ConvProblem& problem, const DeviceFacts& device) {
+  std::vector<GemmConfig> candidates;
+  std::ranges::copy_if(gpu::kGemmConfigs, std::back_inserter(candidates),
+                       [&](const GemmConfig& config) { return can_run(config, problem, device); });
+  return candidates;
+}
+
+GemmConfig choose_config(const ConvProblem& problem, const DeviceFacts& device) {
+  return std::ranges::min(candidate_configs(problem, device), {},
+                          [&](const GemmConfig& config) { return rank(config, problem, device); });
+}
+
+}  // namespace hotlayers::sparse

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdint>
+
+#include "ops/sparse_map/window.h"
+
+namespace hotlayers::sparse {
+
+/// Decides which output rows share a tile, by giving each a 32-bit key to sort on.
+///
+/// A tile pays for every tap that any of its rows uses, so rows with like neighbourhoods should
+/// meet. But a tile that draws on the whole scene misses the L2 cache. So the key's top bits name a
+/// chunk of rows that are close in space, and the rest summarise the neighbourhood.
+class SlotOrder {
+ public:
+  /// Rows past the count sort last.
+  static constexpr uint32_t kUnused = UINT32_MAX;
+
+  SlotOrder(const Window& window, int rows)
+      : taps_(window.taps),
+        detail_bits_(std::min(window.taps, kMaxSummaryBits - 2 * window.rank)),
+        summary_bits_(detail_bits_ + 2 * window.rank),
+        chunks_(std::clamp(ceil_div(rows, kMaxChunkRows), 1, kMaxChunks)),
+        chunk_rows_(ceil_div(int64_t{rows}, chunks_)) {
+    for (int axis = 0; axis < kAxes; ++axis) kernel_[axis] = window.axes[axis].kernel;
+  }
+
+  /// A row's summary is the OR of this over its taps. The leading bits say on which sides of the
+  /// centre it has neighbours, which tells a floor from a wall. On LiDAR scans, tiles then use a
+  /// quarter fewer taps than when sorted on the tap mask alone.
+  HOTLAYERS_HOST_DEVICE uint32_t tap_summary(int tap) const {
+    uint32_t summary = 1U << (tap * detail_bits_ / taps_);
+    for (int axis = kLastAxis, bit = detail_bits_; axis >= 0; --axis, bit += 2) {
+      const int side = 2 * (tap % kernel_[axis]) + 1 - kernel_[axis];
+      if (side != 0) summary |= (side > 0 ? 2U : 1U) << bit;
+      tap /= kernel_[axis];
+    }
+    return summary;
+  }
+
+  /// `rank` is the row's position in spatial order.
+  HOTLAYERS_HOST_DEVICE uint32_t key(int rank, uint32_t summary) const {
+    // In Gray-code order, consecutive summaries differ in one bit. The two leading bits stay as
+    // they are, and the order is reversed, so a chunk starts on its dearest tiles and ends on its
+    // cheapest. That shortens the tail of a persistent kernel.
+    const uint32_t tail_mask = (1U << (summary_bits_ - 2)) - 1;
+    uint32_t tail = summary & tail_mask;
+    for (int shift = 1; shift < 32; shift *= 2) tail ^= tail >> shift;
+    const uint32_t order = (summary & ~tail_mask) | tail;
+    return static_cast<uint32_t>(rank / chunk_rows_) << summary_bits_ |
+           (~order & ((1U << summary_bits_) - 1));
+  }
+
+  int key_bits() const {
+    return summary_bits_ + std::bit_width(static_cast<unsigned>(chunks_ - 1));
+  }
+
+ private:
+  static constexpr int kMaxSummaryBits = 24;
+  static constexpr int kMaxChunks = 1 << (32 - kMaxSummaryBits);
+  static constexpr int64_t kMaxChunkRows = 1 << 17;
+
+  std::array<int, kAxes> kernel_{};
+  int taps_;
+  /// Taps share these bits in equal runs.
+  int detail_bits_;
+  int summary_bits_;
+  int chunks_, chunk_rows_;
+};
+
+}  // namespace hotlayers::sparse

@@ -1,0 +1,143 @@
+#include <hotlayers/sparse_map.h>
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/gather_table.h"
+#include "ops/sparse_map/backends.h"
+#include "ops/sparse_map/window.h"
+
+namespace hotlayers {
+namespace {
+
+using sparse::SiteList;
+using sparse::Window;
+
+void check_rows(const Check& check, const char* name, int64_t rows) {
+  check.that(rows >= 0 && rows <= GatherTable::kMaxRows, name, " has ", rows,
+             " rows, expected 0 to ", GatherTable::kMaxRows);
+}
+
+SiteList checked_sites(const Check& check, const char* name, const SparseSites& sites,
+                       const Window& window, int64_t rows = Check::kAny) {
+  check.integers(name, sites.indices, {rows, 1 + window.rank});
+  check_rows(check, name, sites.indices.shape[0]);
+  return SiteList(sites);
+}
+
+void check_taps(const Check& check, const Window& window, const SparseMapShape& shape) {
+  check.that(shape.taps == window.taps, "the map has ", shape.taps, " taps, expected the kernel's ",
+             window.taps);
+}
+
+}  // namespace
+
+void check_sparse_status(const SparseStatus& status) {
+  const Check check("sparse_map");
+  check.that(status.invalid_row < 0, "row ", status.invalid_row,
+             " of indices lies outside the batch or the spatial shape");
+  check.that(status.rows_needed <= status.rows, "the output has room for ", status.rows,
+             " rows, but needs ", status.rows_needed);
+}
+
+int64_t sparse_map_size(const SparseMapShape& shape) {
+  check_map_shape(Check("sparse_map_size"), shape);
+  return GatherTable(shape).size();
+}
+
+Dims sparse_output_shape(const SparseGeometry& geometry) {
+  const Window window(Check("sparse_map"), geometry);
+  return Dims(std::span(window.output.extent).last(window.rank));
+}
+
+int64_t max_output_sites(const SparseGeometry& geometry, int64_t input_rows) {
+  const Check check("max_output_sites");
+  const Window window(check, geometry);
+  check_rows(check, "the input", input_rows);
+  if (window.submanifold) return input_rows;
+  return std::min(input_rows * window.reach, window.output.cells);
+}
+
+size_t find_output_sites_workspace(const Context& context, const SparseGeometry& geometry,
+                                   int64_t input_rows) {
+  const Check check("find_output_sites", context, Check::Purpose::kQuery);
+  const Window window(check, geometry);
+  check_rows(check, "the input", input_rows);
+  if constexpr (kHasCuda) {
+    if (context.device.is_cuda()) return find_sites_cuda_workspace(context, window, input_rows);
+  }
+  return 0;
+}
+
+void find_output_sites(const Context& context, const SparseGeometry& geometry,
+                       const SparseSites& input, const TensorView& indices, SparseStatus* status) {
+  const Check check("find_output_sites", context);
+  const Window window(check, geometry);
+  check.that(!window.submanifold, "the geometry is submanifold, so its outputs are its inputs");
+  check.that(status != nullptr, "status is null, expected memory on the device");
+  const sparse::SitesProblem problem{window, checked_sites(check, "input.indices", input, window),
+                                     checked_sites(check, "indices", {indices}, window), status};
+  check.writable("indices", indices);
+  check.workspace(context,
+                  find_output_sites_workspace(context, geometry, problem.input.capacity()));
+  if constexpr (kHasCuda) {
+    if (context.device.is_cuda()) return find_sites_cuda(context, problem);
+  }
+  find_sites_cpu(problem);
+}
+
+size_t build_sparse_map_workspace(const Context& context, const SparseGeometry& geometry,
+                                  const SparseMapShape& shape) {
+  const Check check("build_sparse_map", context, Check::Purpose::kQuery);
+  const Window window(check, geometry);
+  check_map_shape(check, shape);
+  check_taps(check, window, shape);
+  if constexpr (kHasCuda) {
+    if (context.device.is_cuda()) return build_map_cuda_workspace(context, window, shape);
+  }
+  return 0;
+}
+
+void build_sparse_map(const Context& context, const SparseGeometry& geometry,
+                      const SparseSites& input, const SparseSites& output, const SparseMap& map,
+                      SparseStatus* status) {
+  const Check check("build_sparse_map", context);
+  const Window window(check, geometry);
+  check_map(check, map);
+  check.that(status != nullptr, "status is null, expected memory on the device");
+  const sparse::MapProblem problem{
+      window,
+      checked_sites(check, "input.indices", input, window, map.shape.input_rows),
+      checked_sites(check, "output.indices", output, window, map.shape.output_rows),
+      input.sorted,
+      GatherTable(map),
+      status};
+  check.that(!window.submanifold ||
+                 (input.indices.data == output.indices.data && input.count == output.count &&
+                  map.shape.input_rows == map.shape.output_rows),
+             "input and output differ, expected the same sites for a submanifold geometry");
+  check.workspace(context, build_sparse_map_workspace(context, geometry, map.shape));
+  if constexpr (kHasCuda) {
+    if (context.device.is_cuda()) return build_map_cuda(context, problem);
+  }
+  build_map_cpu(problem);
+}
+
+void read_sparse_pairs(const Context& context, const SparseMap& map, const TensorView& pairs,
+                       const TensorView& counts) {
+  const Check check("read_sparse_pairs", context);
+  check_map(check, map);
+  check.tensor("pairs", pairs, {map.shape.taps, 2, map.shape.output_rows}, {DType::kInt32});
+  check.tensor("counts", counts, {map.shape.taps}, {DType::kInt32});
+  check.contiguous("pairs", pairs);
+  check.contiguous("counts", counts);
+  const sparse::PairsProblem problem{GatherTable(map), static_cast<int>(map.shape.output_rows),
+                                     static_cast<int32_t*>(pairs.data),
+                                     static_cast<int32_t*>(counts.data)};
+  if constexpr (kHasCuda) {
+    if (context.device.is_cuda()) return read_pairs_cuda(context, problem);
+  }
+  read_pairs_cpu(problem);
+}
+
+}  // namespace hotlayers

@@ -1,0 +1,83 @@
+#include "ops/sparse_map/window.h"
+
+#include <numeric>
+
+namespace hotlayers::sparse {
+namespace {
+
+/// One axis of an argument, which may be left empty if it has a default.
+int axis_value(const Check& check, const char* name, const Dims& values, int rank, int axis,
+               int least, bool has_default) {
+  if (values.empty() && has_default) return least;
+  check.that(values.size() == rank, name, " is ", values, ", expected ", rank, " values");
+  check.that(values[axis] >= least && values[axis] <= kInt32Max, name, " is ", values,
+             ", expected values from ", least, " to ", kInt32Max);
+  return static_cast<int>(values[axis]);
+}
+
+Grid make_grid(const Check& check, int64_t batch_size, const Point& extent) {
+  int64_t cells = batch_size;
+  for (const int64_t size : extent) {
+    check.that(!__builtin_mul_overflow(cells, size, &cells),
+               "batch_size times the volume of spatial_shape is 2^63 or more, expected less");
+  }
+  return {batch_size, extent, cells};
+}
+
+}  // namespace
+
+Window::Window(const Check& check, const SparseGeometry& geometry)
+    : rank(geometry.spatial_shape.size()),
+      taps(1),
+      reach(1),
+      submanifold(geometry.kind == SparseGeometry::Kind::kSubmanifold) {
+  check.that(rank >= 1 && rank <= kAxes, "spatial_shape is ", geometry.spatial_shape,
+             ", expected 1 to ", kAxes, " axes");
+  check.that(geometry.batch_size >= 0 && geometry.batch_size <= kInt32Max, "batch_size is ",
+             geometry.batch_size, ", expected 0 to ", kInt32Max);
+
+  Point input_extent{1, 1, 1, 1};
+  Point output_extent = input_extent;
+  for (int given = 0; given < rank; ++given) {
+    const int axis = kAxes - rank + given;
+    const int extent =
+        axis_value(check, "spatial_shape", geometry.spatial_shape, rank, given, 1, false);
+    WindowAxis& along = axes[axis];
+    along.kernel = axis_value(check, "kernel_size", geometry.kernel_size, rank, given, 1, false);
+    along.stride = axis_value(check, "stride", geometry.stride, rank, given, 1, true);
+    along.dilation = axis_value(check, "dilation", geometry.dilation, rank, given, 1, true);
+    check.that(int64_t{taps} * along.kernel <= GatherTable::kMaxTaps, "kernel_size is ",
+               geometry.kernel_size, ", expected a volume of at most ", GatherTable::kMaxTaps);
+    const int64_t span = int64_t{along.kernel - 1} * along.dilation + 1;
+    check.that(span <= kInt32Max, "the dilated kernel spans ", span, " cells, expected at most ",
+               kInt32Max);
+
+    if (submanifold) {
+      check.that(along.kernel % 2 == 1, "kernel_size is ", geometry.kernel_size,
+                 ", expected odd sizes: a submanifold kernel needs a centre");
+      check.that(along.stride == 1, "stride is ", geometry.stride,
+                 ", expected 1 for a submanifold convolution");
+      along.padding = static_cast<int>(span / 2);
+    } else {
+      along.padding = axis_value(check, "padding", geometry.padding, rank, given, 0, true);
+    }
+    const int64_t padded = extent + 2 * int64_t{along.padding};
+    check.that(span <= padded, "the dilated kernel spans ", span, " cells on axis ", given,
+               ", expected at most the ", padded, " of the padded spatial_shape ",
+               geometry.spatial_shape);
+    input_extent[axis] = extent;
+    output_extent[axis] = (padded - span) / along.stride + 1;
+    check.that(output_extent[axis] <= kInt32Max, "the output has ", output_extent[axis],
+               " cells on axis ", given, ", expected at most ", kInt32Max);
+
+    const int common = std::gcd(along.stride, along.dilation);
+    along.tap_period = along.stride / common;
+    along.output_period = along.dilation / common;
+    taps *= along.kernel;
+    reach *= along.reach();
+  }
+  input = make_grid(check, geometry.batch_size, input_extent);
+  output = make_grid(check, geometry.batch_size, output_extent);
+}
+
+}  // namespace hotlayers::sparse
