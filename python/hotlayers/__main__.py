@@ -1,0 +1,3 @@
+from hotlayers._cli import main
+
+raise SystemExit(main())

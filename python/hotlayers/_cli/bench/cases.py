@@ -1,0 +1,90 @@
+"""What a benchmark is, and how it is timed."""
+
+import statistics
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from hotlayers._cli.devices import timed
+
+Call = Callable[[], object]
+Measure = Callable[[torch.device, Call], float]
+
+
+class Recorded(NamedTuple):
+    """The best peer's figure from an earlier run on an H100."""
+
+    peer: str
+    value: float
+
+
+@dataclass
+class Result:
+    group: str
+    name: str
+    unit: str
+    ours: float
+    measured_peers: dict[str, float] = field(default_factory=dict)
+    recorded: Recorded | None = None
+
+    @property
+    def best_peer(self) -> tuple[str, float] | None:
+        peers = dict(self.measured_peers)
+        if self.recorded and self.recorded.peer not in peers:
+            peers[f"{self.recorded.peer} (recorded)"] = self.recorded.value
+        return min(peers.items(), key=lambda peer: peer[1], default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        return self.best_peer[1] / self.ours if self.best_peer else None
+
+
+def wall_time(device: torch.device, call: Call) -> float:
+    """The median microseconds of an eager call, host time included."""
+    times = [timed(device, call)[1] for _ in range(23 if device.type == "cuda" else 3)]
+    return statistics.median(times[len(times) // 7 :])
+
+
+def kernel_time(device: torch.device, call: Call) -> float:
+    """The mean microseconds that a call's kernels take in all, by torch's profiler."""
+    if device.type != "cuda":
+        return wall_time(device, call)
+    calls = 20
+    timed(device, call)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Profiler clears events")
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            for _ in range(calls):
+                call()
+            torch.cuda.synchronize()
+    return float(sum(event.device_time_total for event in profiler.key_averages())) / calls
+
+
+@dataclass
+class Case:
+    group: str
+    name: str
+    libraries: list[str]
+    """Ours first, then the peers that are installed."""
+    prepare: Callable[[str], Call]
+    """Checks a library's result, and returns the call to measure."""
+    measure: Measure
+    recorded: Recorded | None = None
+    unit: str = "µs"
+
+    def run(self, device: torch.device) -> Result:
+        ours, *peers = self.libraries
+        result = Result(self.group, self.name, self.unit, self.measure(device, self.prepare(ours)))
+        if device.type == "cuda" and "H100" in torch.cuda.get_device_name(device):
+            result.recorded = self.recorded
+        for peer in peers:
+            try:
+                result.measured_peers[peer] = self.measure(device, self.prepare(peer))
+            except Exception as error:  # A peer that fails must not cost the other results.
+                print(f"{peer} is left out of {self.name}: {error}", file=sys.stderr)
+        return result

@@ -1,0 +1,74 @@
+"""Writes results as a table, JSON and a plot."""
+
+import json
+import statistics
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.markdown import Markdown
+
+from hotlayers._cli.bench.cases import Result
+from hotlayers._cli.devices import describe
+from hotlayers._native import ops
+
+
+def _table(group: str, results: list[Result]) -> str:
+    lines = [
+        f"### {group} ({results[0].unit})",
+        "",
+        "| Case | hotlayers | Best peer | Peer | Ratio |",
+        "|---|---:|---:|---|---:|",
+    ]
+    for result in results:
+        peer = result.best_peer
+        against = f"{peer[1]:.0f} | {peer[0]} | {result.ratio:.2f}" if peer else " | | "
+        lines.append(f"| {result.name} | {result.ours:.0f} | {against} |")
+    if ratios := [result.ratio for result in results if result.ratio]:
+        lines.append(f"| geometric mean | | | | {statistics.geometric_mean(ratios):.2f} |")
+    return "\n".join(lines)
+
+
+def _plot(groups: dict[str, list[Result]], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure  # Slow to import, and only this needs it.
+
+    heights = [len(results) + 2 for results in groups.values()]
+    figure = Figure(figsize=(8, 0.6 + 0.27 * sum(heights)), layout="constrained")
+    figure.suptitle(title)
+    panels = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (group, results) in zip(panels, groups.items(), strict=True):
+        names = [result.name for result in results]
+        if all(result.ratio for result in results):
+            values, label = [result.ratio for result in results], "%.2fx"
+            axes.axvline(1, color="black", linewidth=1)
+            axes.set_title(f"{group}: best peer / hotlayers", fontsize=10)
+        else:
+            values, label = [result.ours for result in results], "%.0f"
+            axes.set_title(f"{group} ({results[0].unit})", fontsize=10)
+        axes.bar_label(axes.barh(names, values, color="#d9480f"), fmt=label, padding=3)
+        axes.margins(x=0.1)
+        axes.invert_yaxis()
+    figure.savefig(path, dpi=120)
+
+
+def write(results: list[Result], device: torch.device, folder: Path) -> None:
+    groups: dict[str, list[Result]] = {}
+    for result in results:
+        groups.setdefault(result.group, []).append(result)
+    setup = {"device": describe(device), "build": ops.describe_build(), "torch": torch.__version__}
+
+    sections = [f"{setup['device']}; torch {setup['torch']}."]
+    if any(result.recorded for result in results):
+        sections.append("Peers marked (recorded) ran earlier, on an H100 80GB HBM3, and not here.")
+    markdown = "\n\n".join([*sections, *(_table(*group) for group in groups.items())]) + "\n"
+    (folder / "results.md").write_text(markdown, encoding="utf-8")
+    rows = [
+        asdict(result)
+        | {"recorded": result.recorded and result.recorded._asdict(), "ratio": result.ratio}
+        for result in results
+    ]
+    (folder / "results.json").write_text(json.dumps(setup | {"results": rows}, indent=2) + "\n")
+    _plot(groups, setup["device"], folder / "results.png")
+    Console().print(Markdown(markdown))
+    print(f"\nWrote results.md, results.json and results.png in {folder}")

@@ -1,0 +1,1 @@
+"""What `hotlayers.spconv` and `hotlayers.functional` share."""

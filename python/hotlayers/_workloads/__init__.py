@@ -1,0 +1,1 @@
+"""The scans and networks that the demo, the benchmarks and the tests run."""

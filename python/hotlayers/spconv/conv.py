@@ -1,0 +1,190 @@
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotlayers._sparse.convolution import convolve
+from hotlayers._sparse.geometry import PerAxis
+from hotlayers.spconv._sliding import SlidingLayer
+from hotlayers.spconv.core import SparseConvTensor
+
+
+class SparseConvolution(SlidingLayer):
+    """The base of the convolutions. The weight is [Cout, *kernel, Cin / groups], as in spconv 2.x.
+
+    Layers with the same `indice_key` share one map. `algo`, `fp32_accum` and
+    `large_kernel_fast_algo` have no effect: sums are always in float32 or wider.
+    """
+
+    def __init__(
+        self,
+        ndim: int,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        subm: bool = False,
+        *,
+        indice_key: Hashable = None,
+        algo: object = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            ndim,
+            kernel_size,
+            stride,
+            padding,
+            dilation,
+            indice_key,
+            subm,
+            algo,
+            record_voxel_count,
+            name,
+        )
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(
+                f"{type(self).__name__}: groups is {groups}, expected a divisor of in_channels "
+                f"{in_channels} and out_channels {out_channels}"
+            )
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.fp32_accum = fp32_accum
+        self.conv1x1 = math.prod(self.kernel_size) == 1 and (
+            subm or (max(self.stride) == 1 and not any(self.padding))
+        )
+        shape = (out_channels, *self.kernel_size, in_channels // groups)
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.bias: nn.Parameter | None
+        self.register_parameter(
+            "bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(max(math.prod(self.weight.shape[1:]), 1))
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.uniform_(self.bias, -bound, bound)
+
+    def extra_repr(self) -> str:
+        groups = f", groups={self.groups}" if self.groups > 1 else ""
+        bias = ", bias=False" if self.bias is None else ""
+        return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}{groups}{bias}"
+
+    def forward(
+        self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
+    ) -> SparseConvTensor:
+        """`add_input`'s features are added to the result, row by row."""
+        if self.conv1x1:
+            output, sparse_map = self._slide_in_place(input)
+        else:
+            output, sparse_map = self._slide(input)
+        if self.conv1x1 and self.groups == 1:
+            # spconv reinterprets this weight and does not transpose it. Checkpoints depend on that.
+            weight = self.weight.reshape(1, self.in_channels, self.out_channels)
+        else:
+            weight = self.weight.flatten(1, -2).permute(1, 2, 0)
+        features = convolve(input.features, weight, self.bias, sparse_map, self.groups)
+        output.features = features if add_input is None else features + add_input.features
+        return output
+
+
+class _Regular(SparseConvolution):
+    """There is an output wherever the kernel covers an input. Rows ascend by (batch, z, y, x)."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        algo: object = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        window = (kernel_size, stride, padding, dilation)
+        super().__init__(
+            self.ndim,
+            in_channels,
+            out_channels,
+            *window,
+            groups,
+            bias,
+            indice_key=indice_key,
+            algo=algo,
+            fp32_accum=fp32_accum,
+            record_voxel_count=record_voxel_count,
+            name=name,
+            **kwargs,
+        )
+
+
+class _Submanifold(SparseConvolution):
+    """The outputs are the inputs, in their order. `stride` and `padding` are ignored."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        algo: object = None,
+        fp32_accum: bool | None = None,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        window = (kernel_size, stride, padding, dilation)
+        super().__init__(
+            self.ndim,
+            in_channels,
+            out_channels,
+            *window,
+            groups,
+            bias,
+            subm=True,
+            indice_key=indice_key,
+            algo=algo,
+            fp32_accum=fp32_accum,
+            name=name,
+            **kwargs,
+        )
+
+
+class SparseConv2d(_Regular):
+    ndim = 2
+
+
+class SparseConv3d(_Regular):
+    ndim = 3
+
+
+class SubMConv2d(_Submanifold):
+    ndim = 2
+
+
+class SubMConv3d(_Submanifold):
+    ndim = 3

@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Runs the GPU tests, compute-sanitizer and the benchmarks on an existing build, offline.
+#
+# Usage: scripts/gpu-suite.sh [FOLDER OF REAL SCANS]
+#
+# It needs build/wheel and build/cmake/tests/cpp/hotlayers_tests from `make build`, which may have
+# run on another machine, and a python3 with the package's dependencies, pytest and hypothesis.
+set -euo pipefail
+if [ $# -gt 0 ]; then
+  HOTLAYERS_SCANS=$(realpath "$1")
+  export HOTLAYERS_SCANS
+fi
+cd "$(dirname "$0")/.."
+tests=build/cmake/tests/cpp/hotlayers_tests
+
+package=$(mktemp -d)
+trap 'rm -rf "$package"' EXIT
+python3 -m zipfile --extract build/wheel/*.whl "$package"
+export PYTHONPATH=$package${PYTHONPATH:+:$PYTHONPATH}
+
+python3 -m hotlayers info
+python3 -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "No GPU is visible.")'
+
+$tests --gtest_brief=1 --gtest_filter='*/Gpu'
+python3 -m pytest -q -m gpu
+for tool in memcheck racecheck; do
+  compute-sanitizer --tool $tool --error-exitcode 1 \
+    $tests --gtest_brief=1 --gtest_filter='*/Gpu-*AtScale*'
+done
+python3 -m hotlayers demo ${HOTLAYERS_SCANS:+"$HOTLAYERS_SCANS/kitti_000000.bin"}
+python3 -m hotlayers bench ${HOTLAYERS_SCANS:+--scans "$HOTLAYERS_SCANS"}
