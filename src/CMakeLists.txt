@@ -2,6 +2,7 @@ add_library(hotlayers_host OBJECT
   core/check.cpp
   core/context.cpp
   core/gather_table.cpp
+  core/sites.cpp
   core/tensor.cpp
   ops/sparse_conv/cpu.cpp
   ops/sparse_conv/sparse_conv.cpp
@@ -20,6 +21,7 @@ if(HOTLAYERS_CUDA_BUILD)
     gpu/gather_gemm/column_sums.cu
     gpu/gather_gemm/parameters.cu
     gpu/runtime.cu
+    gpu/sites.cu
     ops/sparse_conv/autotune.cpp
     ops/sparse_conv/cuda.cpp
     ops/sparse_conv/resident.cu

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "boxed.h"
+#include "sites.h"
 #include "views.h"
 
 namespace hotlayers::bindings {
@@ -27,27 +28,6 @@ SparseGeometry geometry_of(const Integers& flat) {
           part(2),
           part(3),
           part(4)};
-}
-
-SparseSites sites_of(const Tensor& indices, const std::optional<Tensor>& count,
-                     bool sorted = false) {
-  SparseSites sites{view_of("sparse_map: indices", indices), nullptr, sorted};
-  if (count) {
-    const TensorView view = view_of("sparse_map: voxel_num", *count);
-    if (view.dtype != DType::kInt32 || view.device != sites.indices.device || count->numel() != 1) {
-      throw InvalidArgument("sparse_map: voxel_num must be one int32 on the device of indices");
-    }
-    sites.count = static_cast<const int32_t*>(view.data);
-  }
-  return sites;
-}
-
-Tensor new_status(const Tensor& like) {
-  return new_tensor(like, {sizeof(SparseStatus) / sizeof(int32_t)}, ScalarType::Int);
-}
-
-SparseStatus* status_of(const Tensor& status) {
-  return static_cast<SparseStatus*>(status.mutable_data_ptr());
 }
 
 Integers output_shape_op(const Integers& geometry) {

@@ -43,7 +43,7 @@ struct SparseSites {
   ConstTensorView indices;
   /// The number of rows in use, in the device's memory. Null means all of them.
   const int32_t* count = nullptr;
-  /// A promise that the rows ascend, as those of find_output_sites do. It saves a sort.
+  /// A promise that the rows strictly ascend, as those of find_output_sites do. It saves a sort.
   bool sorted = false;
 };
 
@@ -55,6 +55,8 @@ struct SparseStatus {
   int32_t rows_needed;
   /// The first row that lies outside the batch or the grid, or -1. Such rows have no neighbours.
   int32_t invalid_row;
+  /// From build_sparse_map: the first output row whose cell an earlier one has, or -1.
+  int32_t duplicate_row;
 };
 
 /// Throws InvalidArgument if a status, copied to the host, reports an overflow or an invalid row.

@@ -1,12 +1,12 @@
 #include "core/gather_table.h"
 
+#include "core/sites.h"
+
 namespace hotlayers {
 
 void check_map_shape(const Check& check, const SparseMapShape& shape) {
-  for (const int64_t rows : {shape.input_rows, shape.output_rows}) {
-    check.that(rows >= 0 && rows <= GatherTable::kMaxRows, "the map has ", rows,
-               " rows, expected 0 to ", GatherTable::kMaxRows);
-  }
+  sparse::check_rows(check, "the map's input", shape.input_rows);
+  sparse::check_rows(check, "the map's output", shape.output_rows);
   check.that(shape.taps >= 1 && shape.taps <= GatherTable::kMaxTaps, "the map has ", shape.taps,
              " taps, expected 1 to ", GatherTable::kMaxTaps);
 }

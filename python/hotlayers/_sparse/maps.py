@@ -62,7 +62,7 @@ class Status:
 
     def read(self) -> int:
         """Waits for the device, raises on what it reports, and returns the output's rows."""
-        rows, rows_needed, invalid_row = self.values.tolist()
+        rows, rows_needed, invalid_row, _ = self.values.tolist()
         if invalid_row >= 0:
             raise ValueError(
                 f"sparse_map: row {invalid_row} of indices is "

@@ -16,7 +16,6 @@ struct SitesProblem {
 struct MapProblem {
   Window window;
   SiteList input, output;
-  bool input_sorted;
   GatherTable table;
   SparseStatus* status;
 };

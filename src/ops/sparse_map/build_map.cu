@@ -1,12 +1,10 @@
 // Builds a GatherTable: sort the inputs by cell, search each output's neighbours, sort the outputs
 // into slots, and lay the neighbours out by slot.
 
-#include <cub/device/device_radix_sort.cuh>
-
 #include "core/workspace.h"
 #include "gpu/runtime.cuh"
+#include "gpu/sites.cuh"
 #include "ops/sparse_map/backends.h"
-#include "ops/sparse_map/keys.cuh"
 #include "ops/sparse_map/slot_order.h"
 
 namespace hotlayers::sparse {
@@ -18,24 +16,6 @@ using gpu::kWarpSize;
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int32_t kNone = GatherTable::kNone;
-
-template <class Key>
-__global__ void compute_keys(const __grid_constant__ MapProblem problem, Key* keys, int32_t* rows) {
-  const int64_t row = gpu::thread_index();
-  if (row == 0) {
-    *problem.table.count = problem.output.count();
-    problem.status->rows = problem.status->rows_needed = problem.output.count();
-  }
-  if (row >= problem.input.capacity()) return;
-  const Grid& grid = problem.window.input;
-  int64_t key = grid.cells;
-  if (row < problem.input.count()) {
-    key = grid.key(problem.input.load(row));
-    if (key == grid.cells) report_invalid_row(problem.status, row);
-  }
-  keys[row] = static_cast<Key>(key);
-  rows[row] = row;
-}
 
 /// The outputs, ranked in spatial order, and what the search found for them.
 struct Neighbours {
@@ -64,6 +44,10 @@ __global__ void __launch_bounds__(kThreads, 8)
   const int warp_ranks = min(problem.output.count() - first_rank, kWarpSize);
   const bool in_use = lane < warp_ranks;
 
+  if (rank == 0) {
+    *problem.table.count = problem.output.count();
+    problem.status->rows = problem.status->rows_needed = problem.output.count();
+  }
   uint32_t summary = 0;
   if (warp_ranks > 0) {
     const int row = neighbours.row(in_use ? rank : first_rank);
@@ -130,38 +114,14 @@ __global__ void __launch_bounds__(kThreads)
   if (lane == 0 && rank != kNone && any_taps == 0) table.mask(group, 0) = 1;
 }
 
-/// A stable radix sort of (key, index) pairs, with its buffers.
-template <class Key>
-struct PairSort {
-  int size, bits;
-  cub::DoubleBuffer<Key> keys;
-  cub::DoubleBuffer<int32_t> values;
-  size_t cub_bytes = 0;
-  void* cub_storage = nullptr;
-
-  PairSort(Arena& arena, int size, int bits)
-      : size(size),
-        bits(bits),
-        keys{arena.take<Key>(size), arena.take<Key>(size)},
-        values{arena.take<int32_t>(size), arena.take<int32_t>(size)} {
-    run(nullptr);  // Without storage, CUB only measures.
-    cub_storage = arena.take(cub_bytes);
-  }
-
-  void run(cudaStream_t stream) {
-    gpu::check(cub::DeviceRadixSort::SortPairs(cub_storage, cub_bytes, keys, values, size, 0, bits,
-                                               stream));
-  }
-};
-
 template <class Key>
 struct Scratch {
-  PairSort<Key> cells;
+  SiteSort<Key> cells;
   PairSort<uint32_t> slots;
   int32_t* sources;
 
   Scratch(Arena& arena, const Window& window, int input_rows, int output_rows)
-      : cells(arena, input_rows, key_bits(window.input)),
+      : cells(arena, window.input, input_rows),
         slots(arena, output_rows, SlotOrder(window, output_rows).key_bits()),
         sources(arena.take<int32_t>(int64_t{output_rows} * window.taps)) {}
 };
@@ -178,21 +138,16 @@ void build(const Context& context, const MapProblem& problem) {
   const bool pointwise = window.submanifold && window.taps == 1;
 
   reset_status(problem.status, stream);
-  gpu::launch_for_each(compute_keys<Key>, std::max(inputs, 1), stream, problem,
-                       cells.keys.Current(), cells.values.Current());
-  if (outputs == 0) return;
-  if (!problem.input_sorted && !pointwise) cells.run(stream);
-
-  const SortedKeys<Key> sorted{cells.keys.Current(), cells.values.Current(),
-                               static_cast<unsigned>(inputs)};
+  const SortedKeys<Key> sorted = cells.run(problem.input, problem.status, stream);
   const Neighbours neighbours{window.submanifold ? sorted.rows : nullptr, sources};
-  gpu::launch(search_neighbours<Key>, {ceil_div(outputs, kThreads), kThreads, 0, stream}, problem,
-              SlotOrder(window, outputs), sorted, neighbours, slots.keys.Current(),
-              slots.values.Current());
+  gpu::launch(search_neighbours<Key>,
+              {ceil_div(std::max(outputs, 1), kThreads), kThreads, 0, stream}, problem,
+              SlotOrder(window, outputs), sorted, neighbours, slots.keys(), slots.values());
+  if (outputs == 0) return;
   if (!pointwise) slots.run(stream);
 
   gpu::launch(fill_table, {problem.table.groups / kWarps, kThreads, 0, stream}, problem.table,
-              neighbours, slots.values.Current());
+              neighbours, slots.values());
 }
 
 }  // namespace

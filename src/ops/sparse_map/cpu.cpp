@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -9,13 +8,6 @@ namespace hotlayers::sparse {
 namespace {
 
 constexpr int32_t kNone = GatherTable::kNone;
-
-int first_invalid_row(const Grid& grid, const SiteList& sites) {
-  for (int row = 0; row < sites.count(); ++row) {
-    if (!grid.contains(sites.load(row))) return row;
-  }
-  return -1;
-}
 
 void fill_masks(const GatherTable& table, int group, bool in_use) {
   uint32_t any = 0;
@@ -45,23 +37,15 @@ void find_sites_cpu(const SitesProblem& problem) {
   const auto needed = static_cast<int>(std::min<size_t>(keys.size(), kInt32Max));
   const int rows = std::min(needed, problem.output.capacity());
   for (int row = 0; row < rows; ++row) problem.output.store(row, window.output.site(keys[row]));
-  *problem.status = {rows, needed, invalid_row};
+  *problem.status = {rows, needed, invalid_row, -1};
 }
 
 void build_map_cpu(const MapProblem& problem) {
   const Window& window = problem.window;
   const GatherTable& table = problem.table;
 
-  const int inputs = problem.input.count();
-  std::vector<uint64_t> keys(inputs);
-  std::vector<int32_t> rows(inputs);
-  for (int row = 0; row < inputs; ++row) keys[row] = window.input.key(problem.input.load(row));
-  std::iota(rows.begin(), rows.end(), 0);
-  if (!problem.input_sorted) {
-    std::stable_sort(rows.begin(), rows.end(), [&](int a, int b) { return keys[a] < keys[b]; });
-    std::sort(keys.begin(), keys.end());
-  }
-  const SortedKeys<uint64_t> sorted{keys.data(), rows.data(), static_cast<unsigned>(inputs)};
+  const CpuSortedSites inputs(window.input, problem.input);
+  const SortedKeys<uint64_t> sorted = inputs.sorted();
 
   // The CPU compacts each tap's pairs as it convolves, so slots need only be in spatial order.
   const int outputs = problem.output.count();
@@ -73,7 +57,7 @@ void build_map_cpu(const MapProblem& problem) {
     std::fill_n(table.destinations + first, GatherTable::kGroupSlots, kNone);
     std::fill(table.group_sources(group, 0), table.group_sources(group + 1, 0), kNone);
     for (int slot = first; slot < std::min(first + GatherTable::kGroupSlots, outputs); ++slot) {
-      const int row = window.submanifold ? rows[slot] : slot;
+      const int row = window.submanifold ? sorted.rows[slot] : slot;
       table.destinations[slot] = row;
       window.search(sorted, problem.output.load(row), row,
                     [&](int tap, int source) { table.source(slot, tap) = source; });

@@ -6,8 +6,8 @@
 
 #include "core/workspace.h"
 #include "gpu/runtime.cuh"
+#include "gpu/sites.cuh"
 #include "ops/sparse_map/backends.h"
-#include "ops/sparse_map/keys.cuh"
 
 namespace hotlayers::sparse {
 namespace {

@@ -10,20 +10,9 @@
 namespace hotlayers {
 namespace {
 
-using sparse::SiteList;
+using sparse::check_rows;
+using sparse::checked_sites;
 using sparse::Window;
-
-void check_rows(const Check& check, const char* name, int64_t rows) {
-  check.that(rows >= 0 && rows <= GatherTable::kMaxRows, name, " has ", rows,
-             " rows, expected 0 to ", GatherTable::kMaxRows);
-}
-
-SiteList checked_sites(const Check& check, const char* name, const SparseSites& sites,
-                       const Window& window, int64_t rows = Check::kAny) {
-  check.integers(name, sites.indices, {rows, 1 + window.rank});
-  check_rows(check, name, sites.indices.shape[0]);
-  return SiteList(sites);
-}
 
 void check_taps(const Check& check, const Window& window, const SparseMapShape& shape) {
   check.that(shape.taps == window.taps, "the map has ", shape.taps, " taps, expected the kernel's ",
@@ -75,8 +64,9 @@ void find_output_sites(const Context& context, const SparseGeometry& geometry,
   const Window window(check, geometry);
   check.that(!window.submanifold, "the geometry is submanifold, so its outputs are its inputs");
   check.that(status != nullptr, "status is null, expected memory on the device");
-  const sparse::SitesProblem problem{window, checked_sites(check, "input.indices", input, window),
-                                     checked_sites(check, "indices", {indices}, window), status};
+  const sparse::SitesProblem problem{
+      window, checked_sites(check, "input.indices", input, window.rank),
+      checked_sites(check, "indices", {indices}, window.rank), status};
   check.writable("indices", indices);
   check.workspace(context,
                   find_output_sites_workspace(context, geometry, problem.input.capacity()));
@@ -106,12 +96,9 @@ void build_sparse_map(const Context& context, const SparseGeometry& geometry,
   check_map(check, map);
   check.that(status != nullptr, "status is null, expected memory on the device");
   const sparse::MapProblem problem{
-      window,
-      checked_sites(check, "input.indices", input, window, map.shape.input_rows),
-      checked_sites(check, "output.indices", output, window, map.shape.output_rows),
-      input.sorted,
-      GatherTable(map),
-      status};
+      window, checked_sites(check, "input.indices", input, window.rank, map.shape.input_rows),
+      checked_sites(check, "output.indices", output, window.rank, map.shape.output_rows),
+      GatherTable(map), status};
   check.that(!window.submanifold ||
                  (input.indices.data == output.indices.data && input.count == output.count &&
                   map.shape.input_rows == map.shape.output_rows),

@@ -15,33 +15,17 @@ int axis_value(const Check& check, const char* name, const Dims& values, int ran
   return static_cast<int>(values[axis]);
 }
 
-Grid make_grid(const Check& check, int64_t batch_size, const Point& extent) {
-  int64_t cells = batch_size;
-  for (const int64_t size : extent) {
-    check.that(!__builtin_mul_overflow(cells, size, &cells),
-               "batch_size times the volume of spatial_shape is 2^63 or more, expected less");
-  }
-  return {batch_size, extent, cells};
-}
-
 }  // namespace
 
 Window::Window(const Check& check, const SparseGeometry& geometry)
-    : rank(geometry.spatial_shape.size()),
+    : input(checked_grid(check, geometry.batch_size, geometry.spatial_shape)),
+      rank(geometry.spatial_shape.size()),
       taps(1),
       reach(1),
       submanifold(geometry.kind == SparseGeometry::Kind::kSubmanifold) {
-  check.that(rank >= 1 && rank <= kAxes, "spatial_shape is ", geometry.spatial_shape,
-             ", expected 1 to ", kAxes, " axes");
-  check.that(geometry.batch_size >= 0 && geometry.batch_size <= kInt32Max, "batch_size is ",
-             geometry.batch_size, ", expected 0 to ", kInt32Max);
-
-  Point input_extent{1, 1, 1, 1};
-  Point output_extent = input_extent;
+  Dims output_shape = geometry.spatial_shape;
   for (int given = 0; given < rank; ++given) {
     const int axis = kAxes - rank + given;
-    const int extent =
-        axis_value(check, "spatial_shape", geometry.spatial_shape, rank, given, 1, false);
     WindowAxis& along = axes[axis];
     along.kernel = axis_value(check, "kernel_size", geometry.kernel_size, rank, given, 1, false);
     along.stride = axis_value(check, "stride", geometry.stride, rank, given, 1, true);
@@ -61,14 +45,11 @@ Window::Window(const Check& check, const SparseGeometry& geometry)
     } else {
       along.padding = axis_value(check, "padding", geometry.padding, rank, given, 0, true);
     }
-    const int64_t padded = extent + 2 * int64_t{along.padding};
+    const int64_t padded = input.extent[axis] + 2 * int64_t{along.padding};
     check.that(span <= padded, "the dilated kernel spans ", span, " cells on axis ", given,
                ", expected at most the ", padded, " of the padded spatial_shape ",
                geometry.spatial_shape);
-    input_extent[axis] = extent;
-    output_extent[axis] = (padded - span) / along.stride + 1;
-    check.that(output_extent[axis] <= kInt32Max, "the output has ", output_extent[axis],
-               " cells on axis ", given, ", expected at most ", kInt32Max);
+    output_shape[given] = (padded - span) / along.stride + 1;
 
     const int common = std::gcd(along.stride, along.dilation);
     along.tap_period = along.stride / common;
@@ -76,8 +57,7 @@ Window::Window(const Check& check, const SparseGeometry& geometry)
     taps *= along.kernel;
     reach *= along.reach();
   }
-  input = make_grid(check, geometry.batch_size, input_extent);
-  output = make_grid(check, geometry.batch_size, output_extent);
+  output = checked_grid(check, geometry.batch_size, output_shape);
 }
 
 }  // namespace hotlayers::sparse

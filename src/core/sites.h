@@ -1,0 +1,171 @@
+#pragma once
+
+#include <hotlayers/sparse_map.h>
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "core/check.h"
+#include "core/common.h"
+
+// Sites in a batch of grids, for every sparse operator and both backends.
+//
+// A site's key is its position in the row-major batch of grids, so sorting keys sorts sites by
+// (batch, z, y, x). Cells are then found by binary search, in memory linear in the rows.
+
+namespace hotlayers::sparse {
+
+/// Grids with fewer axes are padded in front with axes of extent 1.
+inline constexpr int kAxes = 4;
+inline constexpr int kLastAxis = kAxes - 1;
+
+using Point = std::array<int64_t, kAxes>;
+
+struct Site {
+  int64_t batch = 0;
+  Point point{};
+};
+
+struct Grid {
+  int64_t batch_size = 0;
+  Point extent{};
+  /// One past the last key. It marks rows without a cell, which thus sort to the end.
+  int64_t cells = 0;
+
+  HOTLAYERS_HOST_DEVICE bool contains(const Site& site) const {
+    bool inside = site.batch >= 0 && site.batch < batch_size;
+    for (int axis = 0; axis < kAxes; ++axis) {
+      inside &= static_cast<uint64_t>(site.point[axis]) < static_cast<uint64_t>(extent[axis]);
+    }
+    return inside;
+  }
+
+  HOTLAYERS_HOST_DEVICE int64_t key(const Site& site) const {
+    if (!contains(site)) return cells;
+    int64_t key = site.batch;
+    for (int axis = 0; axis < kAxes; ++axis) key = key * extent[axis] + site.point[axis];
+    return key;
+  }
+
+  template <class Key>
+  HOTLAYERS_HOST_DEVICE Site site(Key key) const {
+    Site site;
+    for (int axis = kLastAxis; axis >= 0; --axis) {
+      site.point[axis] = static_cast<int64_t>(key % static_cast<Key>(extent[axis]));
+      key /= static_cast<Key>(extent[axis]);
+    }
+    site.batch = static_cast<int64_t>(key);
+    return site;
+  }
+};
+
+/// A matrix of indices, int32 or int64, as sites.
+class SiteList {
+ public:
+  explicit SiteList(const SparseSites& sites)
+      : data_(const_cast<void*>(sites.indices.data)),
+        count_(sites.count),
+        row_stride_(sites.indices.strides[0]),
+        column_stride_(sites.indices.strides[1]),
+        capacity_(static_cast<int>(sites.indices.shape[0])),
+        first_axis_(kAxes + 1 - static_cast<int>(sites.indices.shape[1])),
+        wide_(sites.indices.dtype == DType::kInt64),
+        sorted_(sites.sorted) {}
+
+  bool sorted() const { return sorted_; }
+  HOTLAYERS_HOST_DEVICE int capacity() const { return capacity_; }
+  HOTLAYERS_HOST_DEVICE int count() const {
+    if (count_ == nullptr || *count_ > capacity_) return capacity_;
+    return *count_ < 0 ? 0 : *count_;
+  }
+
+  HOTLAYERS_HOST_DEVICE Site load(int row) const {
+    Site site{.batch = get(row, 0)};
+    for (int axis = 0; axis < kAxes; ++axis) {
+      if (axis >= first_axis_) site.point[axis] = get(row, 1 + axis - first_axis_);
+    }
+    return site;
+  }
+
+  HOTLAYERS_HOST_DEVICE void store(int row, const Site& site) const {
+    set(row, 0, site.batch);
+    for (int axis = 0; axis < kAxes; ++axis) {
+      if (axis >= first_axis_) set(row, 1 + axis - first_axis_, site.point[axis]);
+    }
+  }
+
+ private:
+  HOTLAYERS_HOST_DEVICE int64_t get(int row, int column) const {
+    const int64_t at = row * row_stride_ + column * column_stride_;
+    return wide_ ? static_cast<int64_t*>(data_)[at] : static_cast<int32_t*>(data_)[at];
+  }
+  HOTLAYERS_HOST_DEVICE void set(int row, int column, int64_t value) const {
+    const int64_t at = row * row_stride_ + column * column_stride_;
+    if (wide_) {
+      static_cast<int64_t*>(data_)[at] = value;
+    } else {
+      static_cast<int32_t*>(data_)[at] = static_cast<int32_t>(value);
+    }
+  }
+
+  void* data_;
+  const int32_t* count_;
+  int64_t row_stride_, column_stride_;
+  int capacity_;
+  int first_axis_;
+  bool wide_, sorted_;
+};
+
+/// Keys in ascending order, and the row of each. Equal keys keep their rows' order.
+template <class Key>
+struct SortedKeys {
+  const Key* keys;
+  const int32_t* rows;
+  unsigned size;
+
+  /// The first position whose key is not below `key`. It searches the whole range without a branch,
+  /// so that the searches of a warp share their loads.
+  HOTLAYERS_HOST_DEVICE unsigned lower_bound(Key key) const {
+    unsigned first = 0;
+    for (unsigned span = size + 1; span > 1; span -= span / 2) {
+      const unsigned middle = first + span / 2;
+      first = keys[middle - 1] < key ? middle : first;
+    }
+    return first;
+  }
+
+  /// Whether this is the first row in its cell.
+  HOTLAYERS_HOST_DEVICE bool leads(unsigned position) const {
+    return position == 0 || keys[position - 1] != keys[position];
+  }
+
+  /// Past the end, a key above every cell's.
+  HOTLAYERS_HOST_DEVICE Key key_at(unsigned position) const {
+    return position < size ? keys[position] : ~Key{0};
+  }
+};
+
+Grid checked_grid(const Check& check, int64_t batch_size, const Dims& spatial_shape);
+void check_rows(const Check& check, const char* name, int64_t rows);
+SiteList checked_sites(const Check& check, const char* name, const SparseSites& sites, int axes,
+                       int64_t rows = Check::kAny);
+
+/// The CPU's sort of the sites in use. Rows outside the grid come last.
+class CpuSortedSites {
+ public:
+  CpuSortedSites(const Grid& grid, const SiteList& sites);
+
+  SortedKeys<uint64_t> sorted() const {
+    return {keys_.data(), rows_.data(), static_cast<unsigned>(keys_.size())};
+  }
+
+ private:
+  std::vector<uint64_t> keys_;
+  std::vector<int32_t> rows_;
+};
+
+/// Or -1.
+int first_invalid_row(const Grid& grid, const SiteList& sites);
+
+}  // namespace hotlayers::sparse
