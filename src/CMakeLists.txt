@@ -1,36 +1,20 @@
-add_library(hotlayers_host OBJECT
-  core/check.cpp
-  core/context.cpp
-  core/gather_table.cpp
-  core/sites.cpp
-  core/tensor.cpp
-  ops/sparse_conv/cpu.cpp
-  ops/sparse_conv/sparse_conv.cpp
-  ops/sparse_conv/tuning.cpp
-  ops/sparse_map/cpu.cpp
-  ops/sparse_map/sparse_map.cpp
-  ops/sparse_map/window.cpp)
+# A file's name gives its backend. Host code that calls the GPU is in cuda*.cpp or autotune.cpp, and
+# kernels that need sm_90a are in *hopper.cu.
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS *.cu cuda*.cpp autotune.cpp)
+file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS *hopper.cu)
+list(REMOVE_ITEM host_sources ${cuda_sources})
+list(REMOVE_ITEM cuda_sources ${hopper_sources})
+
+add_library(hotlayers_host OBJECT ${host_sources})
 target_link_libraries(hotlayers_host PUBLIC hotlayers_private)
 set_property(SOURCE core/context.cpp PROPERTY COMPILE_DEFINITIONS
   HOTLAYERS_VERSION="${PROJECT_VERSION}" HOTLAYERS_CUDA_BUILD="${HOTLAYERS_CUDA_BUILD}")
 set(objects hotlayers_host)
 
 if(HOTLAYERS_CUDA_BUILD)
-  add_library(hotlayers_cuda OBJECT
-    gpu/copy_matrix.cu
-    gpu/gather_gemm/column_sums.cu
-    gpu/gather_gemm/parameters.cu
-    gpu/runtime.cu
-    gpu/sites.cu
-    ops/sparse_conv/autotune.cpp
-    ops/sparse_conv/cuda.cpp
-    ops/sparse_conv/resident.cu
-    ops/sparse_conv/streamed.cu
-    ops/sparse_map/build_map.cu
-    ops/sparse_map/find_sites.cu
-    ops/sparse_map/read_pairs.cu)
-
-  add_library(hotlayers_hopper OBJECT ops/sparse_conv/hopper.cu)
+  add_library(hotlayers_cuda OBJECT ${cuda_sources})
+  add_library(hotlayers_hopper OBJECT ${hopper_sources})
   set_target_properties(hotlayers_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 
   foreach(target hotlayers_cuda hotlayers_hopper)

@@ -2,11 +2,8 @@
 find_path(TORCH_DIR include/torch/csrc/stable/library.h REQUIRED
   HINTS ${Python_SITELIB} PATH_SUFFIXES torch)
 
-add_library(hotlayers_torch MODULE
-  library.cpp
-  sites.cpp
-  sparse.cpp
-  views.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(hotlayers_torch MODULE ${sources})
 target_include_directories(hotlayers_torch SYSTEM PRIVATE ${TORCH_DIR}/include)
 target_compile_definitions(hotlayers_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_directories(hotlayers_torch PRIVATE ${TORCH_DIR}/lib)

@@ -26,6 +26,8 @@ class Sites:
     """With fixed shapes, the capacity of any sites made from these."""
     is_sorted: bool = False
     is_checked: bool = False
+    is_distinct: bool = False
+    """No two rows share a cell. False may also mean that nobody has looked."""
     unread: tuple["Status", ...] = ()
     """With fixed shapes, the reports of the calls that led here."""
     version: int | None = field(init=False)
@@ -98,7 +100,7 @@ def _find_output_sites(sites: Sites, geometry: tuple[int, ...]) -> Sites:
         # A copy frees the spare rows, and a normal tensor shows whether it was edited since.
         with torch.inference_mode(False):
             indices = indices[:rows].clone()
-    return Sites(indices, shape, sites.batch_size, count, sites.max_rows, True, True, unread)
+    return Sites(indices, shape, sites.batch_size, count, sites.max_rows, True, True, True, unread)
 
 
 def build_map(sites: Sites, window: Window) -> SparseMap:
