@@ -3,7 +3,7 @@ project(hotlayers VERSION 0.1.0 LANGUAGES CXX)
 
 option(HOTLAYERS_CUDA "Build the CUDA backend if there is a CUDA toolkit" ON)
 option(HOTLAYERS_TESTS "Build the C++ tests" OFF)
-option(HOTLAYERS_TORCH "Build the PyTorch operators" ${SKBUILD})
+option(HOTLAYERS_TORCH "Build the PyTorch operators" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)

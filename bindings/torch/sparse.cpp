@@ -1,7 +1,9 @@
 #include <hotlayers/error.h>
 #include <hotlayers/sparse_conv.h>
 #include <hotlayers/sparse_map.h>
+#include <hotlayers/sparse_pool.h>
 #include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
 #include <tuple>
@@ -16,18 +18,28 @@ namespace {
 
 using Integers = std::vector<int64_t>;
 
-/// From [kind, batch size, spatial shape..., kernel size..., stride..., padding..., dilation...].
+/// From [kind, batch size], then a value per axis for each of SparseGeometry's other fields.
 SparseGeometry geometry_of(const Integers& flat) {
-  const size_t rank = flat.size() / 5;
+  constexpr size_t kFields = 6;
+  const size_t rank = flat.size() / kFields;
   const auto part = [&](size_t i) { return Dims(std::span(flat).subspan(2 + i * rank, rank)); };
-  if (flat.size() % 5 != 2) throw InvalidArgument("sparse_map: the geometry is malformed");
+  if (flat.size() % kFields != 2) throw InvalidArgument("sparse_map: the geometry is malformed");
   return {static_cast<SparseGeometry::Kind>(flat[0]),
           flat[1],
           part(0),
           part(1),
           part(2),
           part(3),
-          part(4)};
+          part(4),
+          part(5)};
+}
+
+SparseMap map_of(const Tensor& storage, const SparseMapShape& shape) {
+  return {shape, view_of("sparse_map: the map", storage)};
+}
+
+Tensor new_map(const Tensor& like, const SparseMapShape& shape) {
+  return new_tensor(like, {sparse_map_size(shape)}, ScalarType::Int);
 }
 
 Integers output_shape_op(const Integers& geometry) {
@@ -54,17 +66,30 @@ std::tuple<Tensor, Tensor> sparse_map_op(const Tensor& input,
                                          const std::optional<Tensor>& input_count, bool sorted,
                                          const Tensor& output,
                                          const std::optional<Tensor>& output_count,
-                                         const Integers& flat, int64_t taps) {
+                                         bool output_sorted, const Integers& flat, int64_t taps) {
   Call call("sparse_map: indices", input);
   const SparseGeometry geometry = geometry_of(flat);
   const SparseMapShape shape{input.size(0), output.size(0), taps};
   const size_t bytes = build_sparse_map_workspace(call.context(), geometry, shape);
-  const Tensor storage = new_tensor(input, {sparse_map_size(shape)}, ScalarType::Int);
+  const Tensor storage = new_map(input, shape);
   const Tensor status = new_status(input);
   build_sparse_map(call.with_workspace(bytes), geometry, sites_of(input, input_count, sorted),
-                   sites_of(output, output_count), {shape, view_of("sparse_map: map", storage)},
+                   sites_of(output, output_count, output_sorted), map_of(storage, shape),
                    status_of(status));
   return {storage, status};
+}
+
+Tensor reverse_sparse_map_op(const Tensor& map, const Integers& flat, int64_t input_rows,
+                             int64_t output_rows, int64_t taps, bool distinct) {
+  Call call("sparse_map: the map", map);
+  const SparseGeometry geometry = geometry_of(flat);
+  const SparseMapShape shape{input_rows, output_rows, taps};
+  const SparseMapShape reversed_shape = reversed_map_shape(shape, distinct);
+  Tensor reversed = new_map(map, reversed_shape);
+  reverse_sparse_map(
+      call.with_workspace(reverse_sparse_map_workspace(call.context(), geometry, shape)), geometry,
+      map_of(map, shape), map_of(reversed, reversed_shape));
+  return reversed;
 }
 
 Tensor sparse_conv_op(const Tensor& features, const Tensor& weight,
@@ -72,15 +97,70 @@ Tensor sparse_conv_op(const Tensor& features, const Tensor& weight,
                       int64_t groups, int64_t flags) {
   Call call("sparse_conv: features", features, flags);
   Tensor output = new_tensor(features, {output_rows, weight.size(2)});
-  const SparseConvArgs args{
-      .map = {{features.size(0), output_rows, weight.size(0)}, view_of("sparse_conv: map", map)},
-      .features = view_of("sparse_conv: features", features),
-      .weight = view_of("sparse_conv: weight", weight),
-      .output = view_of("sparse_conv: features", output),
-      .groups = groups,
-      .shift = view_of("sparse_conv: bias", bias)};
+  const SparseConvArgs args{.map = map_of(map, {features.size(0), output_rows, weight.size(0)}),
+                            .features = view_of("sparse_conv: features", features),
+                            .weight = view_of("sparse_conv: weight", weight),
+                            .output = view_of("sparse_conv: features", output),
+                            .groups = groups,
+                            .shift = view_of("sparse_conv: bias", bias)};
   sparse_conv(call.with_workspace(sparse_conv_workspace(call.context(), args)), args);
   return output;
+}
+
+/// Without `reversed`, the map is symmetric. Gradients that are not wanted come back empty.
+std::tuple<Tensor, Tensor, Tensor> sparse_conv_backward_op(
+    const Tensor& output_grad, const Tensor& features, const Tensor& weight,
+    const std::optional<Tensor>& bias, const Tensor& map, const std::optional<Tensor>& reversed,
+    bool distinct, int64_t groups, bool wants_features, bool wants_weight, int64_t flags) {
+  Call call("sparse_conv: features", features, flags);
+  const SparseMapShape shape{features.size(0), output_grad.size(0), weight.size(0)};
+  SparseConvBackwardArgs args{.map = map_of(map, shape),
+                              .features = view_of("sparse_conv: features", features),
+                              .weight = view_of("sparse_conv: weight", weight),
+                              .output_grad = view_of("sparse_conv: the gradient", output_grad),
+                              .groups = groups,
+                              .symmetric = !reversed};
+  if (reversed) args.reversed = map_of(*reversed, reversed_map_shape(shape, distinct));
+  const auto allocate = [](bool wanted, const Tensor& like, std::optional<TensorView>& view) {
+    if (!wanted) return new_tensor(like, {0});
+    Tensor gradient = torch::stable::empty_like(like);
+    view = view_of("sparse_conv: a gradient", gradient);
+    return gradient;
+  };
+  std::tuple gradients{allocate(wants_features, features, args.features_grad),
+                       allocate(wants_weight, weight, args.weight_grad),
+                       allocate(bias.has_value(), bias.value_or(weight), args.bias_grad)};
+  sparse_conv_backward(call.with_workspace(sparse_conv_backward_workspace(call.context(), args)),
+                       args);
+  return gradients;
+}
+
+Tensor sparse_pool_op(const Tensor& features, const Tensor& map, int64_t output_rows, int64_t taps,
+                      bool is_max) {
+  Tensor output = new_tensor(features, {output_rows, features.size(1)});
+  sparse_pool(
+      Call("sparse_pool: features", features).context(),
+      {map_of(map, {features.size(0), output_rows, taps}),
+       is_max ? Pooling::kMax : Pooling::kAverage, view_of("sparse_pool: features", features),
+       view_of("sparse_pool: features", output), is_max});
+  return output;
+}
+
+/// With `features` and `output` for a maximum, and without for an average.
+Tensor sparse_pool_backward_op(const Tensor& output_grad, const std::optional<Tensor>& features,
+                               const std::optional<Tensor>& output, const Tensor& map,
+                               const Tensor& reversed, bool distinct, int64_t input_rows,
+                               int64_t taps) {
+  const SparseMapShape shape{input_rows, output_grad.size(0), taps};
+  Tensor features_grad = new_tensor(output_grad, {input_rows, output_grad.size(1)});
+  sparse_pool_backward(Call("sparse_pool: the gradient", output_grad).context(),
+                       {map_of(map, shape), map_of(reversed, reversed_map_shape(shape, distinct)),
+                        features ? Pooling::kMax : Pooling::kAverage,
+                        view_of("sparse_pool: features", features).value_or(ConstTensorView()),
+                        view_of("sparse_pool: output", output).value_or(ConstTensorView()),
+                        view_of("sparse_pool: the gradient", output_grad),
+                        view_of("sparse_pool: the gradient", features_grad)});
+  return features_grad;
 }
 
 }  // namespace
@@ -92,10 +172,22 @@ STABLE_TORCH_LIBRARY_FRAGMENT(hotlayers, m) {
       " -> (Tensor, Tensor)");
   m.def(
       "sparse_map(Tensor input, Tensor? input_count, bool sorted, Tensor output,"
-      " Tensor? output_count, int[] geometry, int taps) -> (Tensor, Tensor)");
+      " Tensor? output_count, bool output_sorted, int[] geometry, int taps) -> (Tensor, Tensor)");
   m.def(
       "sparse_conv(Tensor features, Tensor weight, Tensor? bias, Tensor map, int output_rows,"
       " int groups, int flags) -> Tensor");
+  m.def(
+      "reverse_sparse_map(Tensor map, int[] geometry, int input_rows, int output_rows, int taps,"
+      " bool distinct) -> Tensor");
+  m.def(
+      "sparse_conv_backward(Tensor output_grad, Tensor features, Tensor weight, Tensor? bias,"
+      " Tensor map, Tensor? reversed, bool distinct, int groups, bool wants_features,"
+      " bool wants_weight, int flags) -> (Tensor, Tensor, Tensor)");
+  m.def(
+      "sparse_pool(Tensor features, Tensor map, int output_rows, int taps, bool is_max) -> Tensor");
+  m.def(
+      "sparse_pool_backward(Tensor output_grad, Tensor? features, Tensor? output, Tensor map,"
+      " Tensor reversed, bool distinct, int input_rows, int taps) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(hotlayers, CompositeExplicitAutograd, m) {
@@ -103,6 +195,10 @@ STABLE_TORCH_LIBRARY_IMPL(hotlayers, CompositeExplicitAutograd, m) {
   m.impl("find_output_sites", boxed<&find_output_sites_op>);
   m.impl("sparse_map", boxed<&sparse_map_op>);
   m.impl("sparse_conv", boxed<&sparse_conv_op>);
+  m.impl("reverse_sparse_map", boxed<&reverse_sparse_map_op>);
+  m.impl("sparse_conv_backward", boxed<&sparse_conv_backward_op>);
+  m.impl("sparse_pool", boxed<&sparse_pool_op>);
+  m.impl("sparse_pool_backward", boxed<&sparse_pool_backward_op>);
 }
 
 }  // namespace hotlayers::bindings

@@ -43,7 +43,7 @@ Device device_of(const char* name, const Tensor& tensor) {
 CUstream_st* current_stream(int device) {
   // A CPU-only torch lacks this function, so a plain reference would stop the library loading.
   using Getter = AOTITorchError (*)(int32_t, void**);
-  static const auto getter = reinterpret_cast<Getter>(dlsym(
+  static auto* const getter = reinterpret_cast<Getter>(dlsym(
       dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD), "aoti_torch_get_current_cuda_stream"));
   void* stream = nullptr;
   if (getter == nullptr || getter(device, &stream) != AOTI_TORCH_SUCCESS) {

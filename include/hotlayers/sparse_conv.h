@@ -39,4 +39,31 @@ HOTLAYERS_API void sparse_conv(const Context& context, const SparseConvArgs& arg
 /// Reads no data, so the pointers may be null. A null pointer counts as aligned.
 HOTLAYERS_API size_t sparse_conv_workspace(const Context& context, const SparseConvArgs& args);
 
+/// The gradients of a convolution with a bias and no other epilogue. Each is computed only if
+/// given.
+struct SparseConvBackwardArgs {
+  /// As in the forward pass.
+  SparseMap map;
+  ConstTensorView features;
+  ConstTensorView weight;
+  /// [output_rows, Cout], of the features' type.
+  ConstTensorView output_grad;
+  int64_t groups = 1;
+
+  /// `features_grad` needs one of these two. The first comes from reverse_sparse_map.
+  std::optional<SparseMap> reversed;
+  /// A promise that the map is submanifold over distinct sites, and so its own mirror image.
+  bool symmetric = false;
+
+  /// Like the features.
+  std::optional<TensorView> features_grad;
+  /// Shaped like the weight, and [Cout]. They may be of any floating type.
+  std::optional<TensorView> weight_grad;
+  std::optional<TensorView> bias_grad;
+};
+
+HOTLAYERS_API void sparse_conv_backward(const Context& context, const SparseConvBackwardArgs& args);
+HOTLAYERS_API size_t sparse_conv_backward_workspace(const Context& context,
+                                                    const SparseConvBackwardArgs& args);
+
 }  // namespace hotlayers

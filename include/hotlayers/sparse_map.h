@@ -21,6 +21,9 @@ struct SparseGeometry {
     /// The outputs are the inputs, in their order. The kernel is odd and centred, the stride is 1,
     /// and the padding is ignored.
     kSubmanifold,
+    /// The reverse of kRegular: an input spreads over the window. With the sites from before a
+    /// regular convolution as its outputs, it is that one's inverse.
+    kTransposed,
   };
 
   Kind kind = Kind::kRegular;
@@ -32,6 +35,8 @@ struct SparseGeometry {
   Dims stride;
   Dims padding;
   Dims dilation;
+  /// For kTransposed: cells added at the far end of each axis of the output. Left empty, 0.
+  Dims output_padding;
 };
 
 /// The occupied cells of a grid.
@@ -55,7 +60,8 @@ struct SparseStatus {
   int32_t rows_needed;
   /// The first row that lies outside the batch or the grid, or -1. Such rows have no neighbours.
   int32_t invalid_row;
-  /// From build_sparse_map: the first output row whose cell an earlier one has, or -1.
+  /// From build_sparse_map: the first output row whose cell an earlier one has, or -1. A
+  /// submanifold kernel of one tap has no need to look, and may miss it.
   int32_t duplicate_row;
 };
 
@@ -85,7 +91,7 @@ HOTLAYERS_API Dims sparse_output_shape(const SparseGeometry& geometry);
 /// A capacity that the outputs of `input_rows` sites cannot exceed.
 HOTLAYERS_API int64_t max_output_sites(const SparseGeometry& geometry, int64_t input_rows);
 
-/// Writes a regular convolution's sites, in ascending order, to `indices`: int32 or int64
+/// Writes the sites that the input reaches, in ascending order, to `indices`: int32 or int64
 /// [capacity, 1 + axes]. Rows past the count are left as they were.
 HOTLAYERS_API void find_output_sites(const Context& context, const SparseGeometry& geometry,
                                      const SparseSites& input, const TensorView& indices,
@@ -101,6 +107,18 @@ HOTLAYERS_API void build_sparse_map(const Context& context, const SparseGeometry
 HOTLAYERS_API size_t build_sparse_map_workspace(const Context& context,
                                                 const SparseGeometry& geometry,
                                                 const SparseMapShape& shape);
+
+/// The shape of a map's reversal. Promising that no two of its outputs share a cell, as those of
+/// find_output_sites never do, saves the backward pass a copy of the gradient.
+HOTLAYERS_API SparseMapShape reversed_map_shape(const SparseMapShape& shape, bool distinct_outputs);
+
+/// Fills `reversed` with the map by which gradients flow back through `map`. With distinct outputs
+/// it has the same pairs the other way round, and so also serves the inverse convolution.
+HOTLAYERS_API void reverse_sparse_map(const Context& context, const SparseGeometry& geometry,
+                                      const SparseMap& map, const SparseMap& reversed);
+HOTLAYERS_API size_t reverse_sparse_map_workspace(const Context& context,
+                                                  const SparseGeometry& geometry,
+                                                  const SparseMapShape& shape);
 
 /// Lists a map's pairs. `counts` is int32 [taps], and `pairs` is int32 [taps, 2, output_rows];
 /// both are contiguous. For i below counts[tap], input row pairs[tap][0][i] feeds output row

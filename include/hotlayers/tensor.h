@@ -69,7 +69,8 @@ struct BasicTensorView {
       : BasicTensorView(data, dtype, device, shape, contiguous_strides(shape)) {}
 
   /// A view that may be written may also be read.
-  template <class Other, class = std::enable_if_t<std::is_convertible_v<Other*, Void*>>>
+  template <class Other>
+    requires std::is_convertible_v<Other*, Void*>
   BasicTensorView(const BasicTensorView<Other>& other)
       : BasicTensorView(other.data, other.dtype, other.device, other.shape, other.strides) {}
 };

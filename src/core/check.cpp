@@ -8,14 +8,13 @@ namespace hotlayers {
 namespace {
 
 bool is_empty(const ConstTensorView& view) {
-  return std::find(view.shape.begin(), view.shape.end(), 0) != view.shape.end();
+  return std::ranges::find(view.shape, 0) != view.shape.end();
 }
 
 bool matches(const Dims& shape, const Dims& expected) {
-  return std::equal(shape.begin(), shape.end(), expected.begin(), expected.end(),
-                    [](int64_t extent, int64_t wanted) {
-                      return extent >= 0 && (wanted == Check::kAny || extent == wanted);
-                    });
+  return std::ranges::equal(shape, expected, [](int64_t extent, int64_t wanted) {
+    return extent >= 0 && (wanted == Check::kAny || extent == wanted);
+  });
 }
 
 std::string describe(const Dims& expected) {
@@ -56,7 +55,7 @@ void Check::tensor(const char* name, const ConstTensorView& view, const Dims& sh
   if (!matches(view.shape, shape)) {
     that(false, name, " has shape ", view.shape, ", expected ", describe(shape));
   }
-  if (std::find(dtypes.begin(), dtypes.end(), view.dtype) == dtypes.end()) {
+  if (std::ranges::find(dtypes, view.dtype) == dtypes.end()) {
     that(false, name, " is ", view.dtype, ", expected ", describe(dtypes));
   }
   that(view.strides.size() == shape.size(), name, " has strides ", view.strides, ", expected ",

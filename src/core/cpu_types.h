@@ -5,6 +5,8 @@
 #include <Eigen/Core>
 #include <type_traits>
 
+#include "core/matrix.h"
+
 namespace hotlayers::cpu {
 
 template <class T>
@@ -28,6 +30,20 @@ inline double load(const ConstTensorView& view, int64_t offset) {
     return static_cast<double>(
         static_cast<Accumulator<T>>(static_cast<const T*>(view.data)[offset]));
   });
+}
+
+inline void store(const TensorView& view, int64_t offset, double value) {
+  dispatch_float(view.dtype, [&]<class T>(T) {
+    static_cast<T*>(view.data)[offset] = static_cast<T>(static_cast<Accumulator<T>>(value));
+  });
+}
+
+template <class T>
+void copy_row(const Matrix<const T>& from, int64_t row, DenseMatrix<Accumulator<T>>& to,
+              int64_t to_row) {
+  for (int64_t column = 0; column < from.columns; ++column) {
+    to(to_row, column) = static_cast<Accumulator<T>>(from(row, column));
+  }
 }
 
 /// `value` as a T holds it.

@@ -20,4 +20,15 @@ void check_map(const Check& check, const SparseMap& map) {
              map.storage.data, ", expected a multiple of 16 bytes");
 }
 
+bool check_reversed(const Check& check, const SparseMapShape& shape, const SparseMap& reversed) {
+  const SparseMapShape& given = reversed.shape;
+  const bool merges = given.input_rows != shape.output_rows;
+  check.that(given.input_rows == (merges ? 2 : 1) * shape.output_rows &&
+                 given.output_rows == shape.input_rows && given.taps == shape.taps,
+             "reversed maps ", given.input_rows, " rows to ", given.output_rows, " by ", given.taps,
+             " taps, expected the shape that reversed_map_shape gives");
+  check_map(check, reversed);
+  return merges;
+}
+
 }  // namespace hotlayers

@@ -9,6 +9,13 @@
 
 namespace hotlayers {
 
+/// What gradients and averages need to know of an output row.
+struct RowFacts {
+  /// The rows before and after it in the same cell, or GatherTable::kNone.
+  int32_t previous, next;
+  int32_t pairs;
+};
+
 /// The inside of a SparseMap.
 ///
 /// Output rows sit in slots, ordered so that neighbouring slots use much the same taps. Each group
@@ -30,12 +37,18 @@ struct GatherTable {
   int groups = 0;
   /// The slots in use, which come first.
   int32_t* count = nullptr;
+  /// The input rows in use.
+  int32_t* input_count = nullptr;
   /// [slot]: the output row.
   int32_t* destinations = nullptr;
   /// [group][tap][32]: the input row.
   int32_t* sources = nullptr;
   /// [word][group]. A group in use has at least one bit set, so that no tile is without work.
   uint32_t* masks = nullptr;
+  /// [tap].
+  int32_t* pair_counts = nullptr;
+  /// [output row].
+  RowFacts* rows = nullptr;
 
   explicit GatherTable(const SparseMapShape& shape)
       : taps(static_cast<int>(shape.taps)),
@@ -44,13 +57,19 @@ struct GatherTable {
 
   explicit GatherTable(const SparseMap& map) : GatherTable(map.shape) {
     count = static_cast<int32_t*>(map.storage.data);
+    input_count = count + 1;
     destinations = count + kHeaderSize;
     sources = destinations + slots();
     masks = reinterpret_cast<uint32_t*>(sources + slots() * taps);
+    pair_counts = sources + slots() * taps + int64_t{words} * groups;
+    rows = reinterpret_cast<RowFacts*>(pair_counts + taps);
   }
 
   HOTLAYERS_HOST_DEVICE int64_t slots() const { return int64_t{groups} * kGroupSlots; }
-  int64_t size() const { return kHeaderSize + slots() * (1 + taps) + int64_t{words} * groups; }
+  int64_t size() const {
+    constexpr int kFactsSize = sizeof(RowFacts) / sizeof(int32_t);
+    return kHeaderSize + slots() * (1 + taps + kFactsSize) + int64_t{words} * groups + taps;
+  }
 
   HOTLAYERS_HOST_DEVICE int32_t* group_sources(int group, int tap) const {
     return sources + (int64_t{group} * taps + tap) * kGroupSlots;
@@ -65,5 +84,9 @@ struct GatherTable {
 
 void check_map_shape(const Check& check, const SparseMapShape& shape);
 void check_map(const Check& check, const SparseMap& map);
+
+/// Says whether the reversal allows for outputs that share a cell. If so, it has twice the input
+/// rows: source `output_rows + row` stands for the sum over all rows in that row's cell.
+bool check_reversed(const Check& check, const SparseMapShape& shape, const SparseMap& reversed);
 
 }  // namespace hotlayers

@@ -13,7 +13,7 @@ Grid checked_grid(const Check& check, int64_t batch_size, const Dims& spatial_sh
   check.that(batch_size >= 0 && batch_size <= kInt32Max, "batch_size is ", batch_size,
              ", expected 0 to ", kInt32Max);
   Grid grid{batch_size, {1, 1, 1, 1}, batch_size};
-  std::copy_backward(spatial_shape.begin(), spatial_shape.end(), grid.extent.end());
+  std::ranges::copy_backward(spatial_shape, grid.extent.end());
   for (const int64_t extent : spatial_shape) {
     check.that(extent >= 1 && extent <= kInt32Max, "spatial_shape is ", spatial_shape,
                ", expected values from 1 to ", kInt32Max);
@@ -40,7 +40,7 @@ CpuSortedSites::CpuSortedSites(const Grid& grid, const SiteList& sites)
   std::iota(rows_.begin(), rows_.end(), 0);
   for (const int row : rows_) keys_[row] = grid.key(sites.load(row));
   if (sites.sorted()) return;
-  std::ranges::stable_sort(rows_, {}, [&](int row) { return keys_[row]; });
+  std::ranges::sort(rows_, {}, [&](int row) { return std::pair(keys_[row], row); });
   std::ranges::sort(keys_);
 }
 

@@ -35,7 +35,7 @@ Dims::Dims(std::span<const int64_t> values) : size_(static_cast<int>(values.size
     throw InvalidArgument(
         concat("Dims: got ", values.size(), " axes, expected at most ", kMaxSize));
   }
-  std::copy(values.begin(), values.end(), values_.begin());
+  std::ranges::copy(values, values_.begin());
 }
 
 Dims contiguous_strides(const Dims& shape) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/workspace.h"
+#include "gpu/copy_matrix.h"
 #include "gpu/gather_gemm/operands.h"
 
 namespace hotlayers::gpu {
@@ -23,6 +24,10 @@ struct AlignedMatrix {
     } else {
       view = {const_cast<void*>(given.data), given.dtype, given.device, given.shape, given.strides};
     }
+  }
+
+  void load(const Context& context, const ConstTensorView& given) const {
+    if (is_stand_in) copy_matrix(context, given, view);
   }
 
   int stride() const { return static_cast<int>(view.strides[0]); }

@@ -31,7 +31,7 @@ void allow_large_shared_memory(const void* kernel);
 
 template <class... Parameters, class... Args>
 void launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Args&... args) {
-  constexpr int kDefaultSharedLimit = 32 * 1024;
+  constexpr int kDefaultSharedLimit = 24 * 1024;  // Of 48, with room for static memory.
   if (shape.shared_bytes > kDefaultSharedLimit) {
     allow_large_shared_memory(reinterpret_cast<const void*>(kernel));
   }

@@ -51,4 +51,22 @@ struct AnyFloats {
   }
 };
 
+/// For the gradients of such parameters.
+template <class From>
+__device__ void store_as(DType dtype, void* data, int64_t offset, From value) {
+  switch (dtype) {
+    case DType::kFloat16:
+      static_cast<__half*>(data)[offset] = static_cast<float>(value);
+      break;
+    case DType::kBFloat16:
+      static_cast<__nv_bfloat16*>(data)[offset] = static_cast<float>(value);
+      break;
+    case DType::kFloat32:
+      static_cast<float*>(data)[offset] = value;
+      break;
+    default:
+      static_cast<double*>(data)[offset] = value;
+  }
+}
+
 }  // namespace hotlayers::gpu

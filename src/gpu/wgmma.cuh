@@ -14,11 +14,14 @@ inline constexpr int kWgmmaRows = 64;
 /// A wgmma takes this much of K.
 inline constexpr int kWgmmaBytes = 32;
 
-/// Describes a K-major tile at a multiple of 1024 bytes, with rows of 128 bytes in which the
-/// 16-byte unit u of row r lies at u ^ (r % 8).
-__device__ inline uint64_t swizzled_tile_descriptor(uint32_t shared_address) {
+/// Which of an operand's indices runs along its rows in shared memory.
+using Major = cute::SM90::GMMA::Major;
+
+/// Describes a tile at a multiple of 1024 bytes, with rows of 128 bytes in which the 16-byte unit u
+/// of row r lies at u ^ (r % 8). An MN-major tile has such a panel for every 64 columns.
+__device__ inline uint64_t swizzled_tile_descriptor(uint32_t shared_address, int panel_bytes = 16) {
   cute::GmmaDescriptor descriptor;
-  descriptor.bitfield.leading_byte_offset_ = 1;
+  descriptor.bitfield.leading_byte_offset_ = panel_bytes / 16;
   descriptor.bitfield.stride_byte_offset_ = 8 * 128 / 16;
   descriptor.bitfield.layout_type_ = static_cast<uint8_t>(cute::SM90::GMMA::LayoutType::B128);
   return descriptor.desc_ | shared_address / 16;
@@ -31,13 +34,12 @@ __device__ inline uint64_t advance_descriptor(uint64_t descriptor, uint32_t byte
 
 namespace detail {
 
-template <class T, int kColumns>
+template <class T, int kColumns, Major kMajor>
 struct WgmmaAtom;
 
 #define HOTLAYERS_WGMMA_ATOM(N)                                                               \
-  template <class T>                                                                          \
-  struct WgmmaAtom<T, N> {                                                                    \
-    static constexpr auto kMajor = cute::SM90::GMMA::Major::K;                                \
+  template <class T, Major kMajor>                                                            \
+  struct WgmmaAtom<T, N, kMajor> {                                                            \
     using Type =                                                                              \
         std::conditional_t<std::is_same_v<T, __half>,                                         \
                            cute::SM90::GMMA::MMA_64x##N##x16_F32F16F16_SS<kMajor, kMajor>,    \
@@ -58,9 +60,9 @@ __device__ __forceinline__ void wgmma(float (&c)[kTiles][4], uint64_t a, uint64_
 }  // namespace detail
 
 /// Starts c += a x b. Each warp holds 16 rows of c, laid out like `kTiles` results of mma.sync.
-template <class T, int kTiles>
+template <class T, Major kMajor = Major::K, int kTiles>
 __device__ __forceinline__ void wgmma(float (&c)[kTiles][4], uint64_t a, uint64_t b) {
-  using Atom = typename detail::WgmmaAtom<T, 8 * kTiles>::Type;
+  using Atom = typename detail::WgmmaAtom<T, 8 * kTiles, kMajor>::Type;
   detail::wgmma<Atom>(c, a, b, std::make_index_sequence<4 * kTiles>{});
 }
 

@@ -92,6 +92,10 @@ Values random_values(std::mt19937& random, int64_t count) {
   return values;
 }
 
+Tensor random_tensor(Device device, DType dtype, const Dims& shape, std::mt19937& random) {
+  return {device, dtype, shape, random_values(random, shape[0] * contiguous_strides(shape)[0])};
+}
+
 double relative_error(const Values& actual, const Values& expected) {
   if (actual.size() != expected.size()) return NAN;
   double error = 0;

@@ -40,6 +40,7 @@ class Tensor {
 };
 
 Values random_values(std::mt19937& random, int64_t count);
+Tensor random_tensor(Device device, DType dtype, const Dims& shape, std::mt19937& random);
 
 /// |actual - expected| / |expected| in the 2-norm. A NaN fails every comparison.
 double relative_error(const Values& actual, const Values& expected);

@@ -23,9 +23,7 @@ class Case {
   Case(const Layer& layer, const SparseMap& map, const PlainMap& plain, std::mt19937& random)
       : layer_(layer), device_(map.storage.device), rows_(std::ssize(plain.outputs)) {
     const auto filled = [&](const Dims& shape, DType dtype) {
-      const Tensor& tensor = inputs_.emplace_back(device_, dtype, shape);
-      tensor.write(random_values(random, shape[0] * contiguous_strides(shape)[0]));
-      return tensor.view();
+      return inputs_.emplace_back(random_tensor(device_, dtype, shape, random)).view();
     };
     args_ = {
         .map = map,
@@ -130,8 +128,8 @@ class SparseConvTest : public SparseTest {
         for (const auto& config : sparse::candidate_configs(problem, device_facts(0))) {
           SCOPED_TRACE(config);
           test.expect_right([&](const SparseConvArgs& args) {
-            sparse::conv_cuda(with_workspace(sparse::conv_cuda_workspace(args, config)), args,
-                              config);
+            const auto task = sparse::ConvTask::of(args);
+            conv_cuda(with_workspace(conv_cuda_workspace(task, config)), task, config);
           });
         }
       }

@@ -19,10 +19,7 @@ std::vector<Cell> taps_of(const Dims& kernel_size) {
   return taps;
 }
 
-Dims filled(Dims dims, int64_t value) {
-  for (int axis = 0; axis < dims.size(); ++axis) dims[axis] = value;
-  return dims;
-}
+Dims filled(const Dims& like, int64_t value) { return Dims(Cell(like.size(), value)); }
 
 std::vector<Cell> regular_outputs(const SparseGeometry& geometry, const std::vector<Cell>& inputs) {
   std::set<Cell> outputs;
@@ -106,7 +103,7 @@ Values SparseTest::flatten(const std::vector<Cell>& cells) {
 SparseStatus SparseTest::read_status(const Tensor& status) {
   const Values values = status.read();
   return {static_cast<int32_t>(values[0]), static_cast<int32_t>(values[1]),
-          static_cast<int32_t>(values[2])};
+          static_cast<int32_t>(values[2]), static_cast<int32_t>(values[3])};
 }
 
 BuiltMap SparseTest::build(const SparseGeometry& geometry, const std::vector<Cell>& cells,

@@ -1,4 +1,4 @@
-"""The forward pass, against dense convolution."""
+"""Convolutions and their gradients, against dense convolution."""
 
 import hotlayers
 import pytest
@@ -11,6 +11,7 @@ from sparse_oracle import (
     TOLERANCE,
     assert_close,
     assert_matches_dense,
+    assert_same_gradients,
     at_sites,
     dense_conv,
     random_input,
@@ -21,24 +22,32 @@ from sparse_oracle import (
 @st.composite
 def layers_and_inputs(draw, device):
     torch.manual_seed(draw(st.integers(0, 1000)))
-    axes, subm = draw(st.sampled_from([2, 3])), draw(st.booleans())
+    axes = draw(st.sampled_from([3, 3, 2, 2, 1, 4]))
+    kind = draw(st.sampled_from(["SubMConv", "SparseConv", "SparseConvTranspose"]))
+    subm = kind == "SubMConv"
 
     def per_axis(*values):
         return [draw(st.sampled_from(values)) for _ in range(axes)]
 
     kernel = per_axis(3, 1, 5) if subm else per_axis(3, 1, 2, 4)
     stride, padding, dilation = per_axis(1, 2, 3), per_axis(0, 1, 2), per_axis(1, 1, 2, 3)
-    least = [1 if subm else (k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
-    shape = [size + draw(st.integers(0, 20 if axes == 2 else 7)) for size in least]
+    if axes == 4:  # Or the dense grid is too large to be quick.
+        kernel, dilation = [min(k, 3) for k in kernel], [1] * 4
+    least = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
+    if kind != "SparseConv":
+        least = [1 if subm else 2 * p + 1 for p in padding]
+    shape = [size + draw(st.integers(0, [0, 400, 20, 7, 1][axes])) for size in least]
     groups = draw(st.sampled_from([1, 1, 1, 2]))
-    cin, cout = (groups * draw(st.sampled_from([16, 1, 3, 8, 20, 32, 64, 72])) for _ in range(2))
+    widths = [16, 1, 3, 8, 20, 32, 64, 72] if axes < 3 or subm else [16, 1, 3, 8, 20]
+    cin, cout = (groups * draw(st.sampled_from(widths)) for _ in range(2))
     dtype = draw(st.sampled_from(list(TOLERANCE)))
 
-    make = getattr(spconv, f"{'SubM' if subm else 'Sparse'}Conv{axes}d")
+    make = getattr(spconv.conv, f"{kind}{axes}d")
     layer = make(cin, cout, kernel, stride, padding, dilation, groups, bias=draw(st.booleans()))
     rows = draw(st.sampled_from([300, 0, 1, 33, 700]))
     x = random_input(shape, rows, cin, device, dtype, draw(st.integers(1, 3)))
     x.indices = x.indices.to(draw(st.sampled_from([torch.int32, torch.int64])))
+    x.features.requires_grad_()
     return layer.to(device, dtype), x
 
 
@@ -53,7 +62,9 @@ def test_matches_dense_convolution(device, data):
 )
 def test_any_channels(device, dtype, cin, cout, groups):
     layer = spconv.SubMConv3d(cin, cout, 3, groups=groups).to(device, dtype)
-    assert_matches_dense(layer, random_input([6, 7, 8], 400, cin, device, dtype))
+    x = random_input([6, 7, 8], 400, cin, device, dtype)
+    x.features.requires_grad_()
+    assert_matches_dense(layer, x)
 
 
 @pytest.mark.parametrize("kernel", [1, 5, 7])
@@ -84,17 +95,20 @@ def test_no_rows_and_an_empty_sample(device, make):
 def test_autocast(device, dtype, training, features_are_cast):
     layer = spconv.SubMConv3d(16, 24, 3).to(device).train(training)
     x = random_input([6, 7, 8], 300, 16, device, dtype if features_are_cast else torch.float32)
+    x.features.requires_grad_()
     with torch.autocast(device.type, dtype):
         y = layer(x)
     assert y.features.dtype == dtype
-    assert_close(y.features, dense_conv(layer, x)[1])
+    expected = dense_conv(layer, x)[1]
+    assert_close(y.features, expected)
+    assert_same_gradients(y.features, expected, [x.features, *layer.parameters()])
 
 
 def test_strided_and_misaligned_inputs(device):
     layer = spconv.SubMConv3d(16, 16, 3).to(device, torch.half)
     x = random_input([6, 7, 8], 300, 48, device, torch.half)
     x.indices = x.indices.T.contiguous().T
-    wide = x.features
+    wide = x.features.requires_grad_()
     for view in wide[:, 8:24], wide[:, 1:17], wide[:, ::3], wide[:1, :16].expand(300, 16):
         assert_matches_dense(layer, x.replace_feature(view))
 

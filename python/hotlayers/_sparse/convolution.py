@@ -1,6 +1,7 @@
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+from torch.autograd.function import once_differentiable
 
 from hotlayers._native import flags, ops
 from hotlayers._sparse.maps import SparseMap
@@ -36,11 +37,22 @@ def _forward(
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> torch.Tensor:
+        features, weight, bias, ctx.map, ctx.groups = args
+        ctx.save_for_backward(features, weight, bias)
         return _forward(*args)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise NotImplementedError("sparse_conv: this version of hotlayers has no gradients")
+    @once_differentiable
+    def backward(ctx: Any, output_grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        features, weight, bias = ctx.saved_tensors
+        wanted, sparse_map = ctx.needs_input_grad, ctx.map
+        needs_reversal = wanted[0] and not sparse_map.is_symmetric
+        gradients = ops.sparse_conv_backward(
+            *(output_grad, features, weight, bias if wanted[2] else None, sparse_map.storage),
+            *(sparse_map.reversed() if needs_reversal else (None, True)),
+            *(ctx.groups, wanted[0], wanted[1], flags(features.dtype)),
+        )
+        return *(each if wanted[i] else None for i, each in enumerate(gradients)), None, None
 
 
 def convolve(
@@ -51,11 +63,7 @@ def convolve(
     groups: int,
 ) -> torch.Tensor:
     """`weight` is [taps, Cin / groups, Cout], with any strides."""
-    if features.ndim != 2 or features.shape[0] != sparse_map.input.rows:
-        raise ValueError(
-            f"sparse_conv: features has shape {list(features.shape)}, expected "
-            f"[{sparse_map.input.rows}, channels]: a row for each row of indices"
-        )
+    sparse_map.check_features("sparse_conv", features)
     device = features.device.type
     if torch.is_autocast_enabled(device) and features.dtype is not torch.float64:
         # The kernel rounds the weight as it packs it, which saves a cast.

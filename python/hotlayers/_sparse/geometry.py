@@ -25,6 +25,7 @@ class Kind(enum.IntEnum):
 
     REGULAR = 0
     SUBMANIFOLD = 1
+    TRANSPOSED = 2
 
 
 class Window(NamedTuple):
@@ -35,6 +36,7 @@ class Window(NamedTuple):
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
+    output_padding: tuple[int, ...] = ()
 
     @classmethod
     def submanifold(cls, kernel_size: tuple[int, ...], dilation: tuple[int, ...]) -> "Window":
@@ -59,6 +61,7 @@ class Window(NamedTuple):
             *self.stride,
             *self.padding,
             *self.dilation,
+            *(self.output_padding or (0,) * len(spatial_shape)),
         )
 
     def __str__(self) -> str:

@@ -28,6 +28,7 @@ class Sites:
     is_checked: bool = False
     is_distinct: bool = False
     """No two rows share a cell. False may also mean that nobody has looked."""
+    has_duplicates: bool = False
     unread: tuple["Status", ...] = ()
     """With fixed shapes, the reports of the calls that led here."""
     version: int | None = field(init=False)
@@ -62,9 +63,12 @@ class Status:
     values: torch.Tensor
     sites: Sites
 
-    def read(self) -> int:
-        """Waits for the device, raises on what it reports, and returns the output's rows."""
-        rows, rows_needed, invalid_row, _ = self.values.tolist()
+    def read(self) -> tuple[int, bool]:
+        """Waits for the device, and raises on what it reports.
+
+        Returns the output's rows, and whether any two share a cell.
+        """
+        rows, rows_needed, invalid_row, duplicate_row = self.values.tolist()
         if invalid_row >= 0:
             raise ValueError(
                 f"sparse_map: row {invalid_row} of indices is "
@@ -73,7 +77,7 @@ class Status:
             )
         if rows_needed > rows:
             raise ValueError(f"sparse_map: max_rows is {rows}, but a layer needs {rows_needed}")
-        return int(rows)
+        return rows, duplicate_row >= 0
 
 
 @dataclass(slots=True, eq=False)
@@ -84,6 +88,50 @@ class SparseMap:
     input: Sites
     output: Sites
     storage: torch.Tensor
+    _reversed: torch.Tensor | None = None
+    _reversed_is_distinct: bool = True
+    _inverse: "SparseMap | None" = None
+
+    @property
+    def is_symmetric(self) -> bool:
+        window = self.window
+        return window.kind is Kind.SUBMANIFOLD and (self.input.is_distinct or window.taps == 1)
+
+    def check_features(self, operator: str, features: torch.Tensor) -> None:
+        if features.ndim != 2 or features.shape[0] != self.input.rows:
+            raise ValueError(
+                f"{operator}: features has shape {list(features.shape)}, expected "
+                f"[{self.input.rows}, channels]: a row for each row of indices"
+            )
+
+    def reversed(self) -> tuple[torch.Tensor, bool]:
+        """The map for gradients, made on first use, and whether it assumes distinct outputs."""
+        if self._reversed is None:
+            self._reversed_is_distinct = self.output.is_distinct
+            geometry = self.window.over(self.input.batch_size, self.input.spatial_shape)
+            shape = (self.input.rows, self.output.rows, self.window.taps)
+            self._reversed = ops.reverse_sparse_map(
+                self.storage, geometry, *shape, self._reversed_is_distinct
+            )
+        return self._reversed, self._reversed_is_distinct
+
+    def inverse(self) -> "SparseMap":
+        """The map back to this regular one's input, made on first use."""
+        if self._inverse is not None:
+            return self._inverse
+        window = self.window
+        # What the stride left over at the far end of each axis.
+        axes = zip(self.input.spatial_shape, *window[1:5], strict=True)
+        left_over = tuple((n + 2 * p - (k - 1) * d - 1) % s for n, k, s, p, d in axes)
+        window = window._replace(kind=Kind.TRANSPOSED, output_padding=left_over)
+        if self.input.is_distinct:
+            # Each is the other's reversal, so training needs two maps and not four.
+            storage, _ = self.reversed()
+            self._inverse = SparseMap(window, self.output, self.input, storage, self.storage)
+        else:
+            storage, _ = _search(self.output, self.input, window)
+            self._inverse = SparseMap(window, self.output, self.input, storage)
+        return self._inverse
 
 
 def _find_output_sites(sites: Sites, geometry: tuple[int, ...]) -> Sites:
@@ -95,32 +143,39 @@ def _find_output_sites(sites: Sites, geometry: tuple[int, ...]) -> Sites:
     if fixed:
         count, unread = values[:1], (*unread, status)
     else:
-        rows = status.read()
+        rows, _ = status.read()
         sites.is_checked = True
         # A copy frees the spare rows, and a normal tensor shows whether it was edited since.
         with torch.inference_mode(False):
             indices = indices[:rows].clone()
-    return Sites(indices, shape, sites.batch_size, count, sites.max_rows, True, True, True, unread)
+    known = {"is_sorted": True, "is_checked": True, "is_distinct": True}
+    return Sites(indices, shape, sites.batch_size, count, sites.max_rows, unread=unread, **known)
+
+
+def _search(input: Sites, output: Sites, window: Window) -> tuple[torch.Tensor, Status]:
+    storage, values = ops.sparse_map(
+        *(input.indices, input.count, input.is_sorted),
+        *(output.indices, output.count, output.is_sorted),
+        window.over(input.batch_size, input.spatial_shape),
+        window.taps,
+    )
+    return storage, Status(values, input)
 
 
 def build_map(sites: Sites, window: Window) -> SparseMap:
     """Reads back at most once, to size the output and to report bad coordinates."""
-    geometry = window.over(sites.batch_size, sites.spatial_shape)
-    output = sites if window.kind is Kind.SUBMANIFOLD else _find_output_sites(sites, geometry)
-    storage, values = ops.sparse_map(
-        sites.indices,
-        sites.count,
-        sites.is_sorted,
-        output.indices,
-        output.count,
-        geometry,
-        window.taps,
-    )
-    if not output.is_checked:
-        status = Status(values, sites)
-        if sites.has_fixed_shapes:
-            output = replace(sites, is_checked=True, unread=(*sites.unread, status))
-        else:
-            status.read()
-            sites.is_checked = True
-    return SparseMap(window, sites, output, storage)
+    if window.kind is not Kind.SUBMANIFOLD:
+        output = _find_output_sites(sites, window.over(sites.batch_size, sites.spatial_shape))
+        return SparseMap(window, sites, output, _search(sites, output, window)[0])
+
+    storage, status = _search(sites, sites, window)
+    learns_of_duplicates = window.taps > 1 and not (sites.is_distinct or sites.has_duplicates)
+    if sites.has_fixed_shapes:
+        if not sites.is_checked:
+            sites = replace(sites, is_checked=True, unread=(*sites.unread, status))
+    elif learns_of_duplicates or not sites.is_checked:
+        _, has_duplicates = status.read()
+        sites.is_checked = True
+        if learns_of_duplicates:
+            sites.has_duplicates, sites.is_distinct = has_duplicates, not has_duplicates
+    return SparseMap(window, sites, sites, storage)

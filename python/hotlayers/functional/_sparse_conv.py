@@ -8,7 +8,8 @@ from hotlayers._sparse.maps import Sites, build_map
 def _sites_of(tensor: torch.Tensor) -> Sites:
     batch_size, *spatial_shape, _ = tensor.shape
     indices = tensor._indices().T
-    return Sites(indices, tuple(spatial_shape), batch_size, is_sorted=tensor.is_coalesced())
+    ascend = tensor.is_coalesced()
+    return Sites(indices, tuple(spatial_shape), batch_size, is_sorted=ascend, is_distinct=ascend)
 
 
 def sparse_conv(

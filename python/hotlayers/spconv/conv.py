@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from hotlayers._sparse.convolution import convolve
-from hotlayers._sparse.geometry import PerAxis
+from hotlayers._sparse.geometry import Kind, PerAxis, Window, per_axis
+from hotlayers._sparse.maps import SparseMap
 from hotlayers.spconv._sliding import SlidingLayer
 from hotlayers.spconv.core import SparseConvTensor
 
@@ -30,11 +31,14 @@ class SparseConvolution(SlidingLayer):
         groups: int = 1,
         bias: bool = True,
         subm: bool = False,
-        *,
+        output_padding: PerAxis = 0,
+        transposed: bool = False,
+        inverse: bool = False,
         indice_key: Hashable = None,
         algo: object = None,
         fp32_accum: bool | None = None,
         record_voxel_count: bool = False,
+        *,
         large_kernel_fast_algo: bool = False,
         name: str | None = None,
         device: torch.device | str | None = None,
@@ -49,7 +53,7 @@ class SparseConvolution(SlidingLayer):
             indice_key,
             subm,
             algo,
-            record_voxel_count,
+            record_voxel_count and not inverse,
             name,
         )
         if groups < 1 or in_channels % groups or out_channels % groups:
@@ -58,9 +62,11 @@ class SparseConvolution(SlidingLayer):
                 f"{in_channels} and out_channels {out_channels}"
             )
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.transposed, self.inverse = transposed, inverse
+        self.output_padding = list(per_axis("output_padding", output_padding, ndim))
         self.fp32_accum = fp32_accum
         self.conv1x1 = math.prod(self.kernel_size) == 1 and (
-            subm or (max(self.stride) == 1 and not any(self.padding))
+            subm or (max(self.stride) == 1 and not any(self.padding + self.output_padding))
         )
         shape = (out_channels, *self.kernel_size, in_channels // groups)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -87,6 +93,8 @@ class SparseConvolution(SlidingLayer):
         """`add_input`'s features are added to the result, row by row."""
         if self.conv1x1:
             output, sparse_map = self._slide_in_place(input)
+        elif self.inverse:
+            output, sparse_map = self._slide_back(input)
         else:
             output, sparse_map = self._slide(input)
         if self.conv1x1 and self.groups == 1:
@@ -97,6 +105,23 @@ class SparseConvolution(SlidingLayer):
         features = convolve(input.features, weight, self.bias, sparse_map, self.groups)
         output.features = features if add_input is None else features + add_input.features
         return output
+
+    def _window(self) -> Window:
+        window = super()._window()
+        if not self.transposed:
+            return window
+        return window._replace(kind=Kind.TRANSPOSED, output_padding=tuple(self.output_padding))
+
+    def _slide_back(self, input: SparseConvTensor) -> tuple[SparseConvTensor, SparseMap]:
+        sites, keyed = self._sites_of(input), input.indice_dict.get(self.indice_key)
+        if keyed is None or keyed.window[:2] != (Kind.REGULAR, tuple(self.kernel_size)):
+            raise ValueError(
+                f"{type(self).__name__}: indice_key {self.indice_key!r} is for "
+                f"{'no earlier layer' if keyed is None else f'a {keyed.window}'}, expected a "
+                f"regular convolution or a pool with kernel {tuple(self.kernel_size)}"
+            )
+        self._check_shared(sites, keyed.output)
+        return input._moved_to(keyed.input), keyed.inverse()
 
 
 class _Regular(SparseConvolution):
@@ -174,6 +199,48 @@ class _Submanifold(SparseConvolution):
         )
 
 
+class _Transposed(_Regular):
+    """Each input spreads over the kernel's cells. Rows ascend by (batch, z, y, x)."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, transposed=True, **kwargs)
+
+
+class _Inverse(SparseConvolution):
+    """Returns to the sites, in their order, from before the strided layer with this key."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        indice_key: Hashable,
+        bias: bool = True,
+        algo: object = None,
+        fp32_accum: bool | None = None,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            self.ndim,
+            in_channels,
+            out_channels,
+            kernel_size,
+            bias=bias,
+            inverse=True,
+            indice_key=indice_key,
+            algo=algo,
+            fp32_accum=fp32_accum,
+            name=name,
+            **kwargs,
+        )
+
+
+class SparseConv1d(_Regular):
+    ndim = 1
+
+
 class SparseConv2d(_Regular):
     ndim = 2
 
@@ -182,9 +249,53 @@ class SparseConv3d(_Regular):
     ndim = 3
 
 
+class SparseConv4d(_Regular):
+    ndim = 4
+
+
+class SubMConv1d(_Submanifold):
+    ndim = 1
+
+
 class SubMConv2d(_Submanifold):
     ndim = 2
 
 
 class SubMConv3d(_Submanifold):
     ndim = 3
+
+
+class SubMConv4d(_Submanifold):
+    ndim = 4
+
+
+class SparseConvTranspose1d(_Transposed):
+    ndim = 1
+
+
+class SparseConvTranspose2d(_Transposed):
+    ndim = 2
+
+
+class SparseConvTranspose3d(_Transposed):
+    ndim = 3
+
+
+class SparseConvTranspose4d(_Transposed):
+    ndim = 4
+
+
+class SparseInverseConv1d(_Inverse):
+    ndim = 1
+
+
+class SparseInverseConv2d(_Inverse):
+    ndim = 2
+
+
+class SparseInverseConv3d(_Inverse):
+    ndim = 3
+
+
+class SparseInverseConv4d(_Inverse):
+    ndim = 4

@@ -29,7 +29,7 @@ struct PerColumn {
 
 struct Source {
   AnyFloats weight;
-  int64_t tap_stride, input_stride, output_stride;
+  int64_t tap_stride, group_stride, input_stride, output_stride;
   int group_inputs, group_outputs, outputs;
   PerColumn scale, shift;
 };
@@ -52,15 +52,17 @@ __global__ void pack_parameters(const __grid_constant__ Source source,
     const WeightPosition position =
         Layout::weight_position(unit, half, config.tile_columns, config.step_bytes);
     const int column = first_column + position.column;
-    const int first_input = (step * config.step_bytes + position.byte) / int{sizeof(T)} -
-                            column / source.group_outputs * source.group_inputs;
+    const int group = column / source.group_outputs;
+    const int64_t first = tap * source.tap_stride + group * source.group_stride +
+                          column % source.group_outputs * source.output_stride;
+    const int first_input =
+        (step * config.step_bytes + position.byte) / int{sizeof(T)} - group * source.group_inputs;
     Vector<T, kHalfSize> values;
 #pragma unroll
     for (int i = 0; i < kHalfSize; ++i) {
       const int input = first_input + i;
       const bool exists = column < source.outputs && input >= 0 && input < source.group_inputs;
-      const int64_t at =
-          tap * source.tap_stride + input * source.input_stride + column * source.output_stride;
+      const int64_t at = first + input * source.input_stride;
       values[i] = static_cast<T>(exists ? source.weight.load<Sum>(at) : Sum{0});
     }
     memcpy(&halves[half], &values, sizeof(values));
@@ -85,9 +87,10 @@ PackedParameters::PackedParameters(Arena& arena, const GemmParameters& parameter
       config(config),
       taps(parameters.weight.shape[0]),
       steps_per_tap(std::max<int64_t>(
-          1, ceil_div(parameters.weight.shape[1] * parameters.groups * size_of(dtype),
+          1, ceil_div(parameters.weight.shape[1] * parameters.weight.shape[2] * size_of(dtype),
                       config.step_bytes))),
-      column_tiles(ceil_div(parameters.weight.shape[2], config.tile_columns)),
+      column_tiles(
+          ceil_div(parameters.weight.shape[1] * parameters.weight.shape[3], config.tile_columns)),
       weights(arena.take(weight_bytes())),
       scale_and_shift(arena.take(2 * int64_t{padded_columns()} * accumulator_size(dtype))),
       claimed_tiles(arena.take<int>(1)) {}
@@ -98,9 +101,10 @@ void PackedParameters::pack(const Context& context, const GemmParameters& parame
                       weight.strides[0],
                       weight.strides[1],
                       weight.strides[2],
-                      static_cast<int>(weight.shape[1]),
-                      static_cast<int>(weight.shape[2] / parameters.groups),
+                      weight.strides[3],
                       static_cast<int>(weight.shape[2]),
+                      static_cast<int>(weight.shape[3]),
+                      static_cast<int>(weight.shape[1] * weight.shape[3]),
                       PerColumn(parameters.scale),
                       PerColumn(parameters.shift)};
   const int units = config.step_weight_bytes() / kUnitBytes;

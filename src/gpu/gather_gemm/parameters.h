@@ -12,9 +12,8 @@ namespace hotlayers::gpu {
 
 /// A layer's parameters, of any floating types and strides.
 struct GemmParameters {
-  /// [taps, input columns / groups, output columns].
+  /// [taps, groups, inputs of a group, outputs of a group].
   ConstTensorView weight;
-  int64_t groups = 1;
   std::optional<ConstTensorView> scale, shift;
 };
 

@@ -13,9 +13,9 @@
 
 namespace hotlayers::sparse {
 
-gpu::GemmConfig autotuned_config(const Context& context, const SparseConvArgs& args) {
+gpu::GemmConfig autotuned_config(const Context& context, const ConvTask& task) {
   static TuningCache<std::pair<int, ConvProblem>, gpu::GemmConfig> cache;
-  const ConvProblem problem = ConvProblem::of(context, args);
+  const ConvProblem problem = ConvProblem::of(context, task);
   std::pair key(context.device.index, problem);
   key.second.rows = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(problem.rows)));
   if (const auto winner = cache.find(key)) return *winner;
@@ -28,7 +28,7 @@ gpu::GemmConfig autotuned_config(const Context& context, const SparseConvArgs& a
   const bool logs = std::getenv("HOTLAYERS_LOG_TUNING") != nullptr;
   std::vector<std::pair<float, gpu::GemmConfig>> times;
   for (const gpu::GemmConfig& config : candidate_configs(problem, device)) {
-    const float time = gpu::time_microseconds(context, [&] { conv_cuda(context, args, config); });
+    const float time = gpu::time_microseconds(context, [&] { conv_cuda(context, task, config); });
     times.emplace_back(time, config);
     if (logs) {
       std::clog << concat("hotlayers: sparse_conv of ", problem, ": ", config, ": ", time, " us",

@@ -1,17 +1,48 @@
 #pragma once
 
-#include <hotlayers/sparse_conv.h>
-
 #include "core/gather_table.h"
+#include "core/matrix.h"
 #include "gpu/gather_gemm/config.h"
 #include "gpu/gather_gemm/operands.h"
+#include "ops/sparse_conv/task.h"
+#include "ops/sparse_conv/weight_grad_tuning.h"
 
 namespace hotlayers::sparse {
 
-void conv_cpu(const SparseConvArgs& args);
+void conv_cpu(const ConvTask& task);
 
-size_t conv_cuda_workspace(const SparseConvArgs& args, const gpu::GemmConfig& config);
-void conv_cuda(const Context& context, const SparseConvArgs& args, const gpu::GemmConfig& config);
+void weight_grad_cpu(const WeightGradTask& task);
+void bias_grad_cpu(const GatherTable& table, const ConstTensorView& output_grad,
+                   const TensorView& bias_grad);
+/// Writes the matrix that a merging reversal reads. See check_reversed.
+void merge_cells_cpu(const GatherTable& table, const ConstTensorView& output_grad,
+                     const TensorView& merged);
+
+size_t weight_grad_cuda_workspace(const WeightGradTask& task, const WeightGradPlan& plan);
+void weight_grad_cuda(const Context& context, const WeightGradTask& task,
+                      const WeightGradPlan& plan);
+size_t bias_grad_cuda_workspace(int64_t columns);
+void bias_grad_cuda(const Context& context, const GatherTable& table,
+                    const ConstTensorView& output_grad, const TensorView& bias_grad);
+void merge_cells_cuda(const Context& context, const GatherTable& table,
+                      const ConstTensorView& output_grad, const TensorView& merged);
+
+/// One element of `merged`, and if its row leads a cell of several, that of their sum.
+template <class Sum, class T>
+HOTLAYERS_HOST_DEVICE void merge_element(const GatherTable& table, const Matrix<const T>& from,
+                                         const Matrix<T>& merged, int row, int64_t column) {
+  merged(row, column) = from(row, column);
+  const RowFacts facts = table.rows[row];
+  if (facts.previous != GatherTable::kNone || facts.next == GatherTable::kNone) return;
+  Sum total = 0;
+  for (int other = row; other != GatherTable::kNone; other = table.rows[other].next) {
+    total += static_cast<Sum>(from(other, column));
+  }
+  merged(from.rows + row, column) = static_cast<T>(total);
+}
+
+size_t conv_cuda_workspace(const ConvTask& task, const gpu::GemmConfig& config);
+void conv_cuda(const Context& context, const ConvTask& task, const gpu::GemmConfig& config);
 
 /// One launch of a gather-GEMM over a sparse map.
 struct GemmLaunch {

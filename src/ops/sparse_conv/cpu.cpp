@@ -20,23 +20,24 @@ class Convolution {
   using Sum = cpu::Accumulator<T>;
 
  public:
-  explicit Convolution(const SparseConvArgs& args)
-      : args_(args),
-        table_(args.map),
-        features_(args.features),
-        output_(args.output),
-        group_inputs_(args.weight.shape[1]),
-        group_outputs_(output_.columns / args.groups),
+  explicit Convolution(const ConvTask& task)
+      : task_(task),
+        table_(task.map),
+        features_(task.features),
+        output_(task.output),
+        group_inputs_(task.weight.shape[2]),
+        group_outputs_(task.weight.shape[3]),
         weights_(table_.taps * group_inputs_, output_.columns),
-        scale_(per_column(args.scale, 1)),
-        shift_(per_column(args.shift, 0)) {
-    const Dims& strides = args.weight.strides;
+        scale_(per_column(task.scale, 1)),
+        shift_(per_column(task.shift, 0)) {
+    const Dims& strides = task.weight.strides;
 #pragma omp parallel for
     for (int64_t row = 0; row < weights_.rows(); ++row) {
-      const int64_t first = row / group_inputs_ * strides[0] + row % group_inputs_ * strides[1];
+      const int64_t first = row / group_inputs_ * strides[0] + row % group_inputs_ * strides[2];
       for (int64_t column = 0; column < weights_.cols(); ++column) {
         weights_(row, column) =
-            cpu::rounded<T>(cpu::load(args.weight, first + column * strides[2]));
+            cpu::rounded<T>(cpu::load(task.weight, first + column / group_outputs_ * strides[1] +
+                                                       column % group_outputs_ * strides[3]));
       }
     }
   }
@@ -48,7 +49,7 @@ class Convolution {
       const int slots = std::min(kTileSlots, count - first);
       finish_tile(first, multiply_tile(first, slots));
     }
-    if (args_.sums) sum_columns(Matrix<double>(*args_.sums), count);
+    if (task_.sums) sum_columns(Matrix<double>(*task_.sums), count);
   }
 
  private:
@@ -70,12 +71,10 @@ class Convolution {
       for (int slot = 0; slot < slots; ++slot) {
         const int source = table_.source(first + slot, tap);
         if (source == GatherTable::kNone) continue;
-        for (int64_t column = 0; column < features_.columns; ++column) {
-          gathered(pairs, column) = static_cast<Sum>(features_(source, column));
-        }
+        cpu::copy_row(features_, source, gathered, pairs);
         targets[pairs++] = slot;
       }
-      for (int64_t group = 0; group < args_.groups && pairs > 0; ++group) {
+      for (int64_t group = 0; group < task_.weight.shape[1] && pairs > 0; ++group) {
         products.block(0, group * group_outputs_, pairs, group_outputs_).noalias() =
             gathered.block(0, group * group_inputs_, pairs, group_inputs_) *
             weights_.block(tap * group_inputs_, group * group_outputs_, group_inputs_,
@@ -87,13 +86,13 @@ class Convolution {
   }
 
   void finish_tile(int first, const DenseMatrix<Sum>& sums) const {
-    const std::optional<Matrix<const T>> residual(args_.residual);
+    const std::optional<Matrix<const T>> residual(task_.residual);
     for (int slot = 0; slot < sums.rows(); ++slot) {
       const int row = table_.destinations[first + slot];
       for (int64_t column = 0; column < output_.columns; ++column) {
         Sum value = sums(slot, column) * scale_[column] + shift_[column];
         if (residual) value += static_cast<Sum>((*residual)(row, column));
-        output_(row, column) = static_cast<T>(args_.relu && value < 0 ? 0 : value);
+        output_(row, column) = static_cast<T>(task_.relu && value < 0 ? 0 : value);
       }
     }
   }
@@ -104,7 +103,7 @@ class Convolution {
       double total = 0;
       double squares = 0;
       for (int row = 0; row < rows; ++row) {
-        const double value = static_cast<Sum>(output_(row, column));
+        const auto value = static_cast<double>(static_cast<Sum>(output_(row, column)));
         total += value;
         squares += value * value;
       }
@@ -113,7 +112,7 @@ class Convolution {
     }
   }
 
-  const SparseConvArgs& args_;
+  const ConvTask& task_;
   GatherTable table_;
   Matrix<const T> features_;
   Matrix<T> output_;
@@ -124,8 +123,8 @@ class Convolution {
 
 }  // namespace
 
-void conv_cpu(const SparseConvArgs& args) {
-  cpu::dispatch_float(args.features.dtype, [&]<class T>(T) { Convolution<T>(args).run(); });
+void conv_cpu(const ConvTask& task) {
+  cpu::dispatch_float(task.features.dtype, [&]<class T>(T) { Convolution<T>(task).run(); });
 }
 
 }  // namespace hotlayers::sparse

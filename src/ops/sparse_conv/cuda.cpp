@@ -14,8 +14,8 @@ namespace {
 using gpu::AlignedMatrix;
 using gpu::GemmConfig;
 
-gpu::GemmParameters parameters_of(const SparseConvArgs& args) {
-  return {args.weight, args.groups, args.scale, args.shift};
+gpu::GemmParameters parameters_of(const ConvTask& task) {
+  return {task.weight, task.scale, task.shift};
 }
 
 struct Scratch {
@@ -24,26 +24,26 @@ struct Scratch {
   std::optional<AlignedMatrix> residual;
   std::byte* partial_sums = nullptr;
 
-  Scratch(Arena& arena, const SparseConvArgs& args, const GemmConfig& config)
-      : packed(arena, parameters_of(args), args.features.dtype, config),
-        features(arena, args.features),
-        output(arena, args.output) {
-    if (args.residual) residual.emplace(arena, *args.residual);
-    if (args.sums) {
+  Scratch(Arena& arena, const ConvTask& task, const GemmConfig& config)
+      : packed(arena, parameters_of(task), task.features.dtype, config),
+        features(arena, task.features),
+        output(arena, task.output) {
+    if (task.residual) residual.emplace(arena, *task.residual);
+    if (task.sums) {
       const int64_t shares =
-          ceil_div(args.map.shape.output_rows, config.tile_rows) * config.warps_per_tile();
+          ceil_div(task.map.shape.output_rows, config.tile_rows) * config.warps_per_tile();
       partial_sums =
           arena.take(shares * 2 * packed.padded_columns() * gpu::accumulator_size(packed.dtype));
     }
   }
 };
 
-GemmLaunch plan_launch(const SparseConvArgs& args, const Scratch& scratch) {
+GemmLaunch plan_launch(const ConvTask& task, const Scratch& scratch) {
   const gpu::PackedParameters& packed = scratch.packed;
   const int element_bytes = size_of(packed.dtype);
   return {packed.config,
           packed.dtype,
-          GatherTable(args.map),
+          GatherTable(task.map),
           {.input = static_cast<const std::byte*>(scratch.features.view.data),
            .input_pitch = scratch.features.stride() * element_bytes,
            .input_bytes = scratch.features.columns() * element_bytes,
@@ -56,10 +56,10 @@ GemmLaunch plan_launch(const SparseConvArgs& args, const Scratch& scratch) {
            .output_stride = scratch.output.stride(),
            .residual_stride = scratch.residual ? scratch.residual->stride() : 0,
            .columns = scratch.output.columns(),
-           .scale_and_shift = args.scale || args.shift ? packed.scale_and_shift : nullptr,
+           .scale_and_shift = task.scale || task.shift ? packed.scale_and_shift : nullptr,
            .partial_sums = scratch.partial_sums,
            .padded_columns = packed.padded_columns(),
-           .relu = args.relu}};
+           .relu = task.relu}};
 }
 
 void launch_gemm(const Context& context, const GemmLaunch& gemm) {
@@ -75,32 +75,28 @@ void launch_gemm(const Context& context, const GemmLaunch& gemm) {
 
 }  // namespace
 
-size_t conv_cuda_workspace(const SparseConvArgs& args, const GemmConfig& config) {
-  return measure<Scratch>(args, config);
+size_t conv_cuda_workspace(const ConvTask& task, const GemmConfig& config) {
+  return measure<Scratch>(task, config);
 }
 
-void conv_cuda(const Context& context, const SparseConvArgs& args, const GemmConfig& config) {
+void conv_cuda(const Context& context, const ConvTask& task, const GemmConfig& config) {
   const gpu::OperatorScope scope(context, "hotlayers::sparse_conv");
   Arena arena(context.workspace);
-  const Scratch scratch(arena, args, config);
-  const GemmLaunch gemm = plan_launch(args, scratch);
+  const Scratch scratch(arena, task, config);
+  const GemmLaunch gemm = plan_launch(task, scratch);
 
   if (gemm.tiles() > 0) {
-    scratch.packed.pack(context, parameters_of(args));
-    if (scratch.features.is_stand_in) {
-      gpu::copy_matrix(context, args.features, scratch.features.view);
-    }
-    if (args.residual && scratch.residual && scratch.residual->is_stand_in) {
-      gpu::copy_matrix(context, *args.residual, scratch.residual->view);
-    }
+    scratch.packed.pack(context, parameters_of(task));
+    scratch.features.load(context, task.features);
+    if (task.residual && scratch.residual) scratch.residual->load(context, *task.residual);
     launch_gemm(context, gemm);
     if (scratch.output.is_stand_in) {
-      gpu::copy_matrix(context, scratch.output.view, args.output, gemm.table.count);
+      gpu::copy_matrix(context, scratch.output.view, task.output, gemm.table.count);
     }
   }
-  if (args.sums) {
+  if (task.sums) {
     gpu::finish_column_sums(context, gemm.epilogue, config, gemm.dtype, gemm.table.count,
-                            *args.sums);
+                            *task.sums);
   }
 }
 

@@ -46,16 +46,25 @@ std::pair<int, double> rank(const GemmConfig& config, const ConvProblem& problem
   }
 }
 
+ConvProblem problem_of(const Context& context, const SparseMap& map, const ConstTensorView& input,
+                       const ConstTensorView& output) {
+  return {map.shape.output_rows,
+          static_cast<int>(map.shape.taps),
+          static_cast<int>(input.shape[1]),
+          static_cast<int>(output.shape[1]),
+          input.dtype,
+          context.allow_tf32 && input.dtype == DType::kFloat32,
+          context.portable};
+}
+
 }  // namespace
 
-ConvProblem ConvProblem::of(const Context& context, const SparseConvArgs& args) {
-  return {args.map.shape.output_rows,
-          static_cast<int>(args.map.shape.taps),
-          static_cast<int>(args.features.shape[1]),
-          static_cast<int>(args.output.shape[1]),
-          args.features.dtype,
-          context.allow_tf32 && args.features.dtype == DType::kFloat32,
-          context.portable};
+ConvProblem ConvProblem::of(const Context& context, const ConvTask& task) {
+  return problem_of(context, task.map, task.features, task.output);
+}
+
+ConvProblem ConvProblem::of(const Context& context, const WeightGradTask& task) {
+  return problem_of(context, task.map, task.features, task.output_grad);
 }
 
 std::ostream& operator<<(std::ostream& out, const ConvProblem& problem) {

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <hotlayers/sparse_conv.h>
-
 #include <compare>
 #include <vector>
 
 #include "core/device.h"
 #include "gpu/gather_gemm/config.h"
+#include "ops/sparse_conv/task.h"
 
 namespace hotlayers::sparse {
 
@@ -19,7 +18,8 @@ struct ConvProblem {
   bool allow_tf32 = false;
   bool portable = false;
 
-  static ConvProblem of(const Context& context, const SparseConvArgs& args);
+  static ConvProblem of(const Context& context, const ConvTask& task);
+  static ConvProblem of(const Context& context, const WeightGradTask& task);
   auto operator<=>(const ConvProblem&) const = default;
 };
 

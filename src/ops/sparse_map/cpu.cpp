@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <numeric>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -9,15 +11,29 @@ namespace {
 
 constexpr int32_t kNone = GatherTable::kNone;
 
-void fill_masks(const GatherTable& table, int group, bool in_use) {
-  uint32_t any = 0;
-  for (int word = 0; word < table.words; ++word) table.mask(group, word) = 0;
-  for (int tap = 0; tap < table.taps; ++tap) {
-    const int32_t* sources = table.group_sources(group, tap);
-    if (*std::max_element(sources, sources + GatherTable::kGroupSlots) == kNone) continue;
-    any = table.mask(group, tap / GatherTable::kWordTaps) |= 1U << tap % GatherTable::kWordTaps;
+void start_table(const GatherTable& table, int outputs, int inputs) {
+  std::fill_n(table.count, table.size(), 0);
+  *table.count = outputs;
+  *table.input_count = inputs;
+  std::fill(table.destinations, table.group_sources(table.groups, 0), kNone);
+  std::fill_n(table.rows, outputs, RowFacts{kNone, kNone, 0});
+}
+
+/// Derives the masks and the counts from the sources.
+void finish_table(const GatherTable& table) {
+  for (int first = 0; first < *table.count; first += GatherTable::kGroupSlots) {
+    const int group = first / GatherTable::kGroupSlots;
+    uint32_t any = 0;
+    for (int tap = 0; tap < table.taps; ++tap) {
+      for (int slot = first; slot < first + GatherTable::kGroupSlots; ++slot) {
+        if (table.source(slot, tap) == kNone) continue;
+        any = table.mask(group, tap / GatherTable::kWordTaps) |= 1U << tap % GatherTable::kWordTaps;
+        ++table.pair_counts[tap];
+        ++table.rows[table.destinations[slot]].pairs;
+      }
+    }
+    if (any == 0) table.mask(group, 0) = 1;
   }
-  if (in_use && any == 0) table.mask(group, 0) = 1;
 }
 
 }  // namespace
@@ -31,8 +47,8 @@ void find_sites_cpu(const SitesProblem& problem) {
     });
   }
   const int invalid_row = first_invalid_row(window.input, problem.input);
-  std::sort(keys.begin(), keys.end());
-  keys.erase(std::unique(keys.begin(), keys.end()), keys.end());
+  std::ranges::sort(keys);
+  keys.erase(std::ranges::unique(keys).begin(), keys.end());
 
   const auto needed = static_cast<int>(std::min<size_t>(keys.size(), kInt32Max));
   const int rows = std::min(needed, problem.output.capacity());
@@ -46,25 +62,42 @@ void build_map_cpu(const MapProblem& problem) {
 
   const CpuSortedSites inputs(window.input, problem.input);
   const SortedKeys<uint64_t> sorted = inputs.sorted();
+  std::optional<CpuSortedSites> others;
+  const SortedKeys<uint64_t> outputs =
+      window.submanifold ? sorted : others.emplace(window.output, problem.output).sorted();
 
   // The CPU compacts each tap's pairs as it convolves, so slots need only be in spatial order.
-  const int outputs = problem.output.count();
-  std::fill_n(table.count, GatherTable::kHeaderSize, 0);
-  *table.count = outputs;
-#pragma omp parallel for
-  for (int group = 0; group < table.groups; ++group) {
-    const int first = group * GatherTable::kGroupSlots;
-    std::fill_n(table.destinations + first, GatherTable::kGroupSlots, kNone);
-    std::fill(table.group_sources(group, 0), table.group_sources(group + 1, 0), kNone);
-    for (int slot = first; slot < std::min(first + GatherTable::kGroupSlots, outputs); ++slot) {
-      const int row = window.submanifold ? sorted.rows[slot] : slot;
-      table.destinations[slot] = row;
-      window.search(sorted, problem.output.load(row), row,
-                    [&](int tap, int source) { table.source(slot, tap) = source; });
-    }
-    fill_masks(table, group, first < outputs);
+  const int count = problem.output.count();
+  start_table(table, count, problem.input.count());
+  unsigned duplicate_row = -1;
+#pragma omp parallel for reduction(min : duplicate_row)
+  for (int slot = 0; slot < count; ++slot) {
+    const int row = outputs.rows[slot];
+    table.destinations[slot] = row;
+    link_duplicates(problem, outputs, slot, table.rows[row]);
+    if (table.rows[row].previous != kNone) duplicate_row = std::min<unsigned>(duplicate_row, row);
+    window.search(sorted, problem.output.load(row), row,
+                  [&](int tap, int source) { table.source(slot, tap) = source; });
   }
-  *problem.status = {outputs, outputs, first_invalid_row(window.input, problem.input)};
+  finish_table(table);
+  *problem.status = {count, count, first_invalid_row(window.input, problem.input),
+                     static_cast<int>(duplicate_row)};
+}
+
+void reverse_map_cpu(const ReversalProblem& problem) {
+  const GatherTable& table = problem.table;
+  const GatherTable& reversed = problem.reversed;
+  start_table(reversed, *table.input_count, *table.count);
+  std::iota(reversed.destinations, reversed.destinations + *reversed.count, 0);
+  for (int slot = 0; slot < *table.count; ++slot) {
+    const int row = table.destinations[slot];
+    for (int tap = 0; tap < table.taps; ++tap) {
+      const int input = table.source(slot, tap);
+      const int source = problem.source(row, table.rows[row], tap);
+      if (input != kNone && source != kNone) reversed.source(input, tap) = source;
+    }
+  }
+  finish_table(reversed);
 }
 
 void read_pairs_cpu(const PairsProblem& problem) {

@@ -14,9 +14,13 @@ using sparse::check_rows;
 using sparse::checked_sites;
 using sparse::Window;
 
-void check_taps(const Check& check, const Window& window, const SparseMapShape& shape) {
+Window checked_window(const Check& check, const SparseGeometry& geometry,
+                      const SparseMapShape& shape) {
+  const Window window(check, geometry);
+  check_map_shape(check, shape);
   check.that(shape.taps == window.taps, "the map has ", shape.taps, " taps, expected the kernel's ",
              window.taps);
+  return window;
 }
 
 }  // namespace
@@ -79,9 +83,7 @@ void find_output_sites(const Context& context, const SparseGeometry& geometry,
 size_t build_sparse_map_workspace(const Context& context, const SparseGeometry& geometry,
                                   const SparseMapShape& shape) {
   const Check check("build_sparse_map", context, Check::Purpose::kQuery);
-  const Window window(check, geometry);
-  check_map_shape(check, shape);
-  check_taps(check, window, shape);
+  const Window window = checked_window(check, geometry, shape);
   if constexpr (kHasCuda) {
     if (context.device.is_cuda()) return build_map_cuda_workspace(context, window, shape);
   }
@@ -95,8 +97,11 @@ void build_sparse_map(const Context& context, const SparseGeometry& geometry,
   const Window window(check, geometry);
   check_map(check, map);
   check.that(status != nullptr, "status is null, expected memory on the device");
+  // A row that reads only itself has no neighbours to find.
+  SparseSites searched = input;
+  searched.sorted |= window.submanifold && window.taps == 1;
   const sparse::MapProblem problem{
-      window, checked_sites(check, "input.indices", input, window.rank, map.shape.input_rows),
+      window, checked_sites(check, "input.indices", searched, window.rank, map.shape.input_rows),
       checked_sites(check, "output.indices", output, window.rank, map.shape.output_rows),
       GatherTable(map), status};
   check.that(!window.submanifold ||
@@ -108,6 +113,36 @@ void build_sparse_map(const Context& context, const SparseGeometry& geometry,
     if (context.device.is_cuda()) return build_map_cuda(context, problem);
   }
   build_map_cpu(problem);
+}
+
+SparseMapShape reversed_map_shape(const SparseMapShape& shape, bool distinct_outputs) {
+  check_map_shape(Check("reversed_map_shape"), shape);
+  return {(distinct_outputs ? 1 : 2) * shape.output_rows, shape.input_rows, shape.taps};
+}
+
+size_t reverse_sparse_map_workspace(const Context& context, const SparseGeometry& geometry,
+                                    const SparseMapShape& shape) {
+  const Check check("reverse_sparse_map", context, Check::Purpose::kQuery);
+  const Window window = checked_window(check, geometry, shape);
+  if constexpr (kHasCuda) {
+    if (context.device.is_cuda()) return reverse_map_cuda_workspace(context, window, shape);
+  }
+  return 0;
+}
+
+void reverse_sparse_map(const Context& context, const SparseGeometry& geometry,
+                        const SparseMap& map, const SparseMap& reversed) {
+  const Check check("reverse_sparse_map", context);
+  check_map(check, map);
+  const bool merges = check_reversed(check, map.shape, reversed);
+  check.disjoint("reversed", reversed.storage, "map", map.storage);
+  check.workspace(context, reverse_sparse_map_workspace(context, geometry, map.shape));
+  const sparse::ReversalProblem problem{Window(check, geometry), map.shape, GatherTable(map),
+                                        GatherTable(reversed), merges};
+  if constexpr (kHasCuda) {
+    if (context.device.is_cuda()) return reverse_map_cuda(context, problem);
+  }
+  reverse_map_cpu(problem);
 }
 
 void read_sparse_pairs(const Context& context, const SparseMap& map, const TensorView& pairs,

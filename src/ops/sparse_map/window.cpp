@@ -22,7 +22,8 @@ Window::Window(const Check& check, const SparseGeometry& geometry)
       rank(geometry.spatial_shape.size()),
       taps(1),
       reach(1),
-      submanifold(geometry.kind == SparseGeometry::Kind::kSubmanifold) {
+      submanifold(geometry.kind == SparseGeometry::Kind::kSubmanifold),
+      transposed(geometry.kind == SparseGeometry::Kind::kTransposed) {
   Dims output_shape = geometry.spatial_shape;
   for (int given = 0; given < rank; ++given) {
     const int axis = kAxes - rank + given;
@@ -45,15 +46,24 @@ Window::Window(const Check& check, const SparseGeometry& geometry)
     } else {
       along.padding = axis_value(check, "padding", geometry.padding, rank, given, 0, true);
     }
-    const int64_t padded = input.extent[axis] + 2 * int64_t{along.padding};
-    check.that(span <= padded, "the dilated kernel spans ", span, " cells on axis ", given,
-               ", expected at most the ", padded, " of the padded spatial_shape ",
-               geometry.spatial_shape);
-    output_shape[given] = (padded - span) / along.stride + 1;
-
-    const int common = std::gcd(along.stride, along.dilation);
-    along.tap_period = along.stride / common;
-    along.output_period = along.dilation / common;
+    const int64_t padding = 2 * int64_t{along.padding};
+    if (transposed) {
+      output_shape[given] =
+          (input.extent[axis] - 1) * along.stride + span - padding +
+          axis_value(check, "output_padding", geometry.output_padding, rank, given, 0, true);
+      along.output_period = along.dilation;
+    } else {
+      const int64_t padded = input.extent[axis] + padding;
+      check.that(span <= padded, "the dilated kernel spans ", span, " cells on axis ", given,
+                 ", expected at most the ", padded, " of the padded spatial_shape ",
+                 geometry.spatial_shape);
+      output_shape[given] = (padded - span) / along.stride + 1;
+      const int common = std::gcd(along.stride, along.dilation);
+      along.tap_period = along.stride / common;
+      along.output_period = along.dilation / common;
+    }
+    check.that(output_shape[given] >= 1 && output_shape[given] <= kInt32Max, "the output has ",
+               output_shape[given], " cells on axis ", given, ", expected 1 to ", kInt32Max);
     taps *= along.kernel;
     reach *= along.reach();
   }

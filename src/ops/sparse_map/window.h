@@ -14,14 +14,15 @@
 
 namespace hotlayers::sparse {
 
-/// One axis of a window: input = output * stride - padding + tap * dilation.
+/// One axis of a window: input = output * stride - padding + tap * dilation. A transposed window
+/// has the two the other way round.
 struct WindowAxis {
   int kernel = 1, stride = 1, padding = 0, dilation = 1;
   /// An input meets every `tap_period`-th tap, at outputs that lie `output_period` apart.
   int tap_period = 1, output_period = 1;
 
   /// The most outputs that one input reaches.
-  HOTLAYERS_HOST_DEVICE int reach() const { return ceil_div(int64_t{kernel}, tap_period); }
+  HOTLAYERS_HOST_DEVICE int reach() const { return (kernel - 1) / tap_period + 1; }
 };
 
 /// A checked SparseGeometry.
@@ -32,21 +33,29 @@ struct Window {
   int taps = 0;
   /// The most outputs that one input reaches.
   int reach = 0;
-  bool submanifold = false;
+  bool submanifold = false, transposed = false;
 
   Window(const Check& check, const SparseGeometry& geometry);
+
+  /// The tap at which a row reads itself, or -1.
+  HOTLAYERS_HOST_DEVICE int own_tap() const { return submanifold ? taps / 2 : -1; }
 
   /// Calls `found(tap, input row or kNone)` for each tap, in order, of output `row` at `site`.
   template <class Key, class Found>
   HOTLAYERS_HOST_DEVICE void search(const SortedKeys<Key>& sorted, const Site& site, int row,
                                     const Found& found) const {
-    const int centre = submanifold ? taps / 2 : -1;
+    const int own = own_tap();
     int tap = 0;
-    search_axis<0>(sorted, site, output.contains(site), static_cast<Key>(site.batch),
-                   [&](int source) {
-                     found(tap, tap == centre ? row : source);
-                     ++tap;
-                   });
+    const auto next = [&](int source) {
+      found(tap, tap == own ? row : source);
+      ++tap;
+    };
+    const auto batch = static_cast<Key>(site.batch);
+    if (transposed) {
+      search_transposed<0>(sorted, site, output.contains(site), batch, next);
+    } else {
+      search_axis<0>(sorted, site, output.contains(site), batch, next);
+    }
   }
 
   /// Calls `found(i, key)` for each i below `reach`, with the key of an output whose window covers
@@ -59,11 +68,17 @@ struct Window {
     const bool inside = input.contains(site);
     for (int axis = 0; axis < kAxes && inside; ++axis) {
       const WindowAxis& along = axes[axis];
+      if (transposed) {
+        highest[axis] = site.point[axis] * along.stride - along.padding +
+                        int64_t{along.kernel - 1} * along.dilation;
+        met[axis] = along.kernel;
+        continue;
+      }
       for (int tap = 0; tap < along.tap_period && tap < along.kernel; ++tap) {
         const int64_t scaled = site.point[axis] + along.padding - int64_t{tap} * along.dilation;
         if (scaled % along.stride != 0) continue;
         highest[axis] = scaled / along.stride;
-        met[axis] = ceil_div(int64_t{along.kernel - tap}, along.tap_period);
+        met[axis] = (along.kernel - tap - 1) / along.tap_period + 1;
       }
     }
     std::array<int, kAxes> step{};
@@ -108,6 +123,26 @@ struct Window {
         if (exists && here < key) here = sorted.key_at(++at);
         if (exists && here < key) here = sorted.key_at(at = sorted.lower_bound(key));
         found(exists && here == key ? sorted.rows[at] : GatherTable::kNone);
+      }
+    }
+  }
+
+  /// Here the stride rules out most taps, so each of the others gets a search of its own.
+  template <int kAxis, class Key, class Found>
+  HOTLAYERS_HOST_DEVICE void search_transposed(const SortedKeys<Key>& sorted, const Site& site,
+                                               bool inside, Key prefix, const Found& found) const {
+    const WindowAxis along = axes[kAxis];
+    const auto extent = static_cast<uint32_t>(input.extent[kAxis]);
+    int64_t scaled = inside ? site.point[kAxis] + along.padding : -1;
+    for (int step = 0; step < along.kernel; ++step, scaled -= along.dilation) {
+      const uint32_t coordinate = static_cast<uint32_t>(scaled) / along.stride;
+      const bool exists = int64_t{coordinate} * along.stride == scaled && coordinate < extent;
+      const Key key = prefix * extent + coordinate;
+      if constexpr (kAxis < kLastAxis) {
+        search_transposed<kAxis + 1>(sorted, site, exists, key, found);
+      } else {
+        const unsigned at = exists ? sorted.lower_bound(key) : 0;
+        found(exists && sorted.key_at(at) == key ? sorted.rows[at] : GatherTable::kNone);
       }
     }
   }

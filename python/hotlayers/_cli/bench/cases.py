@@ -1,5 +1,6 @@
 """What a benchmark is, and how it is timed."""
 
+import gc
 import statistics
 import sys
 import warnings
@@ -63,6 +64,15 @@ def kernel_time(device: torch.device, call: Call) -> float:
                 call()
             torch.cuda.synchronize()
     return float(sum(event.device_time_total for event in profiler.key_averages())) / calls
+
+
+def peak_memory(device: torch.device, call: Call) -> float:
+    """The most MiB that torch has allocated during a call, its inputs and weights included."""
+    call()
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats(device)
+    call()
+    return torch.cuda.max_memory_allocated(device) / 2**20
 
 
 @dataclass

@@ -2,20 +2,21 @@
 
 import functools
 import importlib
+import itertools
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from hotlayers._cli.bench import sparse_recorded as recorded
-from hotlayers._cli.bench.cases import Call, Case, kernel_time
+from hotlayers._cli.bench.cases import Call, Case, kernel_time, peak_memory, wall_time
 from hotlayers._cli.devices import inference_dtype
 from hotlayers._sparse.geometry import Kind, Window
 from hotlayers._sparse.maps import Sites, build_map
+from hotlayers._workloads.networks import SegmentationUNet, detector_backbone
 from hotlayers._workloads.reference import TOLERANCE, relative_error, submanifold_conv
 from hotlayers._workloads.scenes import SCAN_FILES, Scene, load_scene
 
@@ -23,6 +24,10 @@ MODULES = {
     "hotlayers": "hotlayers.spconv",
     "spconv-triton": "spconv_triton.pytorch",
     "spconv": "spconv.pytorch",
+}
+NETWORKS: dict[str, tuple[Any, int]] = {
+    "detector": (detector_backbone, 5),
+    "U-Net": (SegmentationUNet, 4),
 }
 WINDOWS = {
     "submanifold 3x3x3": Window.submanifold((3, 3, 3), (1, 1, 1)),
@@ -40,32 +45,86 @@ class Bench:
         scene = self.load_scene(name, batch_size)
         return scene._replace(indices=scene.indices.to(self.device))
 
-    def layer(self, sp: ModuleType, name: str, channels: int) -> tuple[Any, Any]:
+    def layer(self, library: str, name: str, channels: int) -> tuple[Any, Any]:
         """A layer, and an input that already has its map."""
         torch.manual_seed(0)
-        scene = self.scene(name, 4)
+        sp, scene = importlib.import_module(MODULES[library]), self.scene(name, 4)
         layer = sp.SubMConv3d(channels, channels, 3, bias=False, indice_key="map")
         layer = layer.to(self.device, self.dtype)
         features = torch.randn(len(scene.indices), channels, device=self.device, dtype=self.dtype)
         with torch.no_grad():
             return layer, layer(sp.SparseConvTensor(features, *scene)).replace_feature(features)
 
-    def check(self, library: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
+    def check(
+        self, library: str, actual: torch.Tensor, expected: torch.Tensor, slack: int = 1
+    ) -> None:
         # Peers may sum in 16 bits.
-        tolerance = TOLERANCE[self.dtype] * (1 if library == "hotlayers" else 20)
+        tolerance = slack * TOLERANCE[self.dtype] * (1 if library == "hotlayers" else 20)
         if not (error := relative_error(actual, expected)) < tolerance:
             raise ValueError(f"{library} differs from the reference by {error:.1e}")
 
-    def forward(self, name: str, channels: int, library: str) -> Call:
-        layer, x = self.layer(importlib.import_module(MODULES[library]), name, channels)
-        call = torch.no_grad()(lambda: layer.eval()(x).features)
+    def layer_forward(self, name: str, channels: int, library: str) -> Call:
+        layer, x = self.layer(library, name, channels)
+
+        def call() -> Any:
+            with torch.no_grad():
+                return layer(x).features
+
+        layer.eval()
         self.check(library, call(), submanifold_conv(x.features, x.indices, layer.weight.detach()))
+        return call
+
+    def layer_training(self, name: str, channels: int, library: str) -> Call:
+        layer, x = self.layer(library, name, channels)
+        inputs = (x.features.requires_grad_(), layer.weight)
+        output_grad = torch.randn_like(x.features)
+
+        def call() -> Any:
+            return torch.autograd.grad(layer(x).features, inputs, output_grad)
+
+        wide = [each.detach().double().requires_grad_() for each in inputs]
+        reference = submanifold_conv(wide[0], x.indices, wide[1])
+        for pair in zip(call(), torch.autograd.grad(reference, wide, output_grad), strict=True):
+            self.check(library, *pair)
         return call
 
     def map(self, name: str, batch_size: int, window: Window, library: str) -> Call:
         scene = self.scene(name, batch_size)
         shape = tuple(scene.spatial_shape)
         return lambda: build_map(Sites(scene.indices, shape, batch_size), window)
+
+    def network(self, kind: str, name: str, training: bool, library: str) -> Call:
+        """A call builds all its maps. Training is under autocast, with batch 4."""
+        torch.manual_seed(0)
+        sp, (make, channels) = importlib.import_module(MODULES[library]), NETWORKS[kind]
+        scene = self.scene(name, 4 if training else 1)
+        network = make(sp).to(self.device).train(training)
+        features = torch.randn(len(scene.indices), channels, device=self.device)
+
+        def outputs(network: torch.nn.Module, dtype: torch.dtype) -> Any:
+            return network(sp.SparseConvTensor(features.to(dtype), *scene)).features
+
+        def infer() -> Any:
+            with torch.no_grad():
+                return outputs(network, self.dtype)
+
+        def train() -> Any:
+            network.zero_grad()
+            with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+                loss = outputs(network, torch.float32).float().square().mean()
+            loss.backward()
+            return loss
+
+        # Single layers are checked against plain torch. This checks their sum against float32.
+        with torch.no_grad():
+            expected = outputs(network, torch.float32)
+        if training:
+            self.check(library, train(), expected.square().mean(), slack=10)
+            return train
+        network.to(self.dtype)
+        features = features.to(self.dtype)
+        self.check(library, infer(), expected, slack=10)
+        return infer
 
 
 def cases(device: torch.device, scans: Path | None) -> Iterator[Case]:
@@ -79,19 +138,29 @@ def cases(device: torch.device, scans: Path | None) -> Iterator[Case]:
     bench = Bench(device, scans)
     scenes = ["nuscenes", "room"] if scans else ["generated"]
 
-    for scene in scenes:
-        for channels in (16, 32, 64, 128, 256):
-            yield Case(
-                "Layer, forward",
+    for group, layer, records in [
+        ("Layer, forward", bench.layer_forward, recorded.LAYER_FORWARD),
+        ("Layer, forward and both gradients", bench.layer_training, recorded.LAYER_TRAINING),
+    ]:
+        for scene, channels in itertools.product(scenes, (16, 32, 64, 128, 256)):
+            name, prepare = (
                 f"{scene}, {channels} channels",
-                libraries,
-                functools.partial(bench.forward, scene, channels),
-                kernel_time,
-                recorded.LAYER_FORWARD.get((scene, channels)),
+                functools.partial(layer, scene, channels),
             )
-    for scene in scenes:
-        for kind, window in WINDOWS.items():
-            for batch_size in (1, 4):
-                prepare = functools.partial(bench.map, scene, batch_size, window)
-                name = f"{scene}, batch {batch_size}, {kind}"
-                yield Case("Building a map", name, libraries[:1], prepare, kernel_time)
+            yield Case(group, name, libraries, prepare, kernel_time, records.get((scene, channels)))
+
+    for scene, kind, batch_size in itertools.product(scenes, WINDOWS, (1, 4)):
+        name = f"{scene}, batch {batch_size}, {kind}"
+        prepare = functools.partial(bench.map, scene, batch_size, WINDOWS[kind])
+        yield Case("Building a map", name, libraries[:1], prepare, kernel_time)
+
+    runs = list(recorded.NETWORK_TRAINING) if scans else [(kind, "generated") for kind in NETWORKS]
+    for group, training, measure, unit, figures in [
+        ("Network, inference", False, wall_time, "µs", recorded.NETWORK_INFERENCE),
+        ("Network, training", True, wall_time, "µs", recorded.NETWORK_TRAINING),
+        ("Network, peak training memory", True, peak_memory, "MiB", recorded.NETWORK_PEAK_MIB),
+    ][: 3 if device.type == "cuda" else 2]:
+        for kind, scene in runs:
+            prepare = functools.partial(bench.network, kind, scene, training)
+            record = figures.get((kind, scene))
+            yield Case(group, f"{kind}, {scene}", libraries, prepare, measure, record, unit)

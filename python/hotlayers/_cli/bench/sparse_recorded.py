@@ -16,3 +16,31 @@ LAYER_FORWARD = {
     ("room", 128): Recorded(FLEX, 772),
     ("room", 256): Recorded(TRITON, 2658),
 }
+
+LAYER_TRAINING = {
+    ("nuscenes", 16): Recorded(TRITON, 375),
+    ("nuscenes", 32): Recorded(FLEX, 540),
+    ("nuscenes", 64): Recorded(FLEX, 696),
+    ("nuscenes", 128): Recorded(FLEX, 1190),
+    ("nuscenes", 256): Recorded(FLEX, 4638),
+    ("room", 16): Recorded(TRITON, 541),
+    ("room", 32): Recorded(TRITON, 850),
+    ("room", 64): Recorded(FLEX, 1230),
+    ("room", 128): Recorded(FLEX, 2200),
+    ("room", 256): Recorded(FLEX, 7736),
+}
+NETWORK_INFERENCE = {
+    ("detector", "nuscenes"): Recorded(TORCHSPARSE, 6463),
+    ("U-Net", "kitti"): Recorded(TORCHSPARSE, 16626),
+    ("U-Net", "room"): Recorded(TORCHSPARSE, 16850),
+}
+NETWORK_TRAINING = {
+    ("detector", "nuscenes"): Recorded(TRITON, 49259),
+    ("U-Net", "kitti"): Recorded(TRITON, 117453),
+    ("U-Net", "room"): Recorded(TRITON, 121301),
+}
+NETWORK_PEAK_MIB = {
+    ("detector", "nuscenes"): Recorded(TRITON, 1607),
+    ("U-Net", "kitti"): Recorded(TRITON, 3476),
+    ("U-Net", "room"): Recorded(TRITON, 3096),
+}

@@ -1,0 +1,32 @@
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from hotlayers._native import ops
+from hotlayers._sparse.maps import SparseMap
+
+
+class _Pooling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: torch.Tensor, sparse_map: SparseMap, is_max: bool) -> Any:
+        rows, taps = sparse_map.output.rows, sparse_map.window.taps
+        output = ops.sparse_pool(features, sparse_map.storage, rows, taps, is_max)
+        ctx.map = sparse_map
+        ctx.save_for_backward(*((features, output) if is_max else (None, None)))
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, output_grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        sparse_map = ctx.map
+        maps = (sparse_map.storage, *sparse_map.reversed())
+        shape = (sparse_map.input.rows, sparse_map.window.taps)
+        return ops.sparse_pool_backward(output_grad, *ctx.saved_tensors, *maps, *shape), None, None
+
+
+def pool(features: torch.Tensor, sparse_map: SparseMap, is_max: bool) -> torch.Tensor:
+    """The average of each output's inputs, or their maximum with zero."""
+    sparse_map.check_features("sparse_pool", features)
+    output: torch.Tensor = _Pooling.apply(features, sparse_map, is_max)
+    return output

@@ -1,0 +1,130 @@
+// The weight gradient: blocks write partial sums, and a second kernel adds them in a fixed order.
+
+#include "core/workspace.h"
+#include "gpu/aligned_matrix.h"
+#include "gpu/gather_gemm/parameters.h"
+#include "ops/sparse_conv/backends.h"
+#include "ops/sparse_conv/weight_grad.cuh"
+
+namespace hotlayers::sparse {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kRun = 4;
+
+struct Destination {
+  void* data;
+  DType dtype;
+  int64_t tap_stride, group_stride, input_stride, output_stride;
+  int groups, group_inputs, group_outputs;
+};
+
+/// threadIdx.x picks a run of inputs in one tile of one tap. threadIdx.y splits the tap's blocks.
+template <class Sum>
+__global__ void __launch_bounds__(kThreads)
+    add_partials(const __grid_constant__ WeightGradLaunch launch,
+                 const __grid_constant__ Destination to) {
+  using Run = gpu::Vector<Sum, kRun>;
+  __shared__ Run totals[kThreads];
+  const int size = launch.plan.config.tile;
+  const int tap = blockIdx.x % launch.table.taps;
+  const int tile = blockIdx.x / launch.table.taps;
+  const int element = (blockIdx.y * blockDim.x + threadIdx.x) * kRun;
+  const TapBlocks blocks = find_tap_blocks(launch.table, launch.plan.blocks,
+                                           [&](TapBlocks each) { return each.tap == tap; });
+  const Sum* partials = static_cast<const Sum*>(launch.partials) + element +
+                        (int64_t{tile} * launch.plan.blocks + blocks.first) * size * size;
+
+  Run total{};
+  const auto add = [&](const Run& run) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) total[i] += run[i];
+  };
+#pragma unroll 4
+  for (int block = threadIdx.y; block < blocks.count; block += blockDim.y) {
+    add(Run::load(partials + block * size * size));
+  }
+  totals[threadIdx.y * blockDim.x + threadIdx.x] = total;
+  __syncthreads();
+  if (threadIdx.y != 0) return;
+  for (int other = 1; other < blockDim.y; ++other) add(totals[other * blockDim.x + threadIdx.x]);
+
+  const int output = tile / launch.input_tiles * size + element / size;
+  const int group = output / to.group_outputs;
+  const int first_input =
+      tile % launch.input_tiles * size + element % size - group * to.group_inputs;
+  const int64_t first =
+      tap * to.tap_stride + group * to.group_stride + output % to.group_outputs * to.output_stride;
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    const int input = first_input + i;
+    if (group < to.groups && input >= 0 && input < to.group_inputs) {
+      gpu::store_as(to.dtype, to.data, first + input * to.input_stride, total[i]);
+    }
+  }
+}
+
+struct Scratch {
+  gpu::AlignedMatrix features, output_grad;
+  int input_tiles, output_tiles;
+  std::byte* partials;
+
+  Scratch(Arena& arena, const WeightGradTask& task, const WeightGradPlan& plan)
+      : features(arena, task.features),
+        output_grad(arena, task.output_grad),
+        input_tiles(ceil_div(features.columns(), plan.config.tile)),
+        output_tiles(ceil_div(output_grad.columns(), plan.config.tile)),
+        partials(arena.take(int64_t{input_tiles} * output_tiles * plan.blocks * plan.config.tile *
+                            plan.config.tile * gpu::accumulator_size(task.features.dtype))) {}
+};
+
+GatheredRows rows_of(const gpu::AlignedMatrix& matrix) {
+  const int size = size_of(matrix.view.dtype);
+  return {static_cast<const std::byte*>(matrix.view.data),
+          static_cast<uint32_t>(matrix.stride() * size), matrix.columns() * size};
+}
+
+}  // namespace
+
+size_t weight_grad_cuda_workspace(const WeightGradTask& task, const WeightGradPlan& plan) {
+  return measure<Scratch>(task, plan);
+}
+
+void weight_grad_cuda(const Context& context, const WeightGradTask& task,
+                      const WeightGradPlan& plan) {
+  const gpu::OperatorScope scope(context, "hotlayers::sparse_conv_backward (weight)");
+  Arena arena(context.workspace);
+  const Scratch scratch(arena, task, plan);
+  const int tiles = scratch.input_tiles * scratch.output_tiles;
+  if (tiles == 0) return;
+  scratch.features.load(context, task.features);
+  scratch.output_grad.load(context, task.output_grad);
+
+  const WeightGradLaunch launch{plan,
+                                task.features.dtype,
+                                GatherTable(task.map),
+                                rows_of(scratch.features),
+                                rows_of(scratch.output_grad),
+                                scratch.input_tiles,
+                                scratch.output_tiles,
+                                scratch.partials};
+  (plan.config.hopper ? launch_weight_grad_hopper : launch_weight_grad_portable)(context, launch);
+
+  const TensorView& view = task.weight_grad;
+  const Destination to{view.data,
+                       view.dtype,
+                       view.strides[0],
+                       view.strides[1],
+                       view.strides[2],
+                       view.strides[3],
+                       static_cast<int>(view.shape[1]),
+                       static_cast<int>(view.shape[2]),
+                       static_cast<int>(view.shape[3])};
+  // Small tiles have too few elements to fill the card, so threads also split their many blocks.
+  const int width = plan.config.tile >= 96 ? kThreads : gpu::kWarpSize;
+  const dim3 grid(tiles * launch.table.taps, plan.config.tile * plan.config.tile / kRun / width);
+  gpu::launch(launch.dtype == DType::kFloat64 ? add_partials<double> : add_partials<float>,
+              {grid, dim3(width, kThreads / width), 0, context.stream}, launch, to);
+}
+
+}  // namespace hotlayers::sparse
