@@ -3,9 +3,9 @@
 #include <hotlayers/sparse_map.h>
 #include <hotlayers/sparse_pool.h>
 #include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <numeric>
 #include <tuple>
 #include <vector>
 
@@ -17,6 +17,7 @@ namespace hotlayers::bindings {
 namespace {
 
 using Integers = std::vector<int64_t>;
+using Gradients = std::tuple<std::optional<Tensor>, std::optional<Tensor>, std::optional<Tensor>>;
 
 /// From [kind, batch size], then a value per axis for each of SparseGeometry's other fields.
 SparseGeometry geometry_of(const Integers& flat) {
@@ -36,6 +37,28 @@ SparseGeometry geometry_of(const Integers& flat) {
 
 SparseMap map_of(const Tensor& storage, const SparseMapShape& shape) {
   return {shape, view_of("sparse_map: the map", storage)};
+}
+
+/// hotlayers._sparse.convolution.Layout.
+enum class Layout { kKernelFirst, kOutputsFirst, kReinterpreted };
+
+/// A contiguous weight as [taps, Cin / groups, Cout]. Doing this with torch's views would cost more
+/// host time than the launches do.
+TensorView weight_of(const Tensor& weight, int64_t layout) {
+  TensorView view = view_of("sparse_conv: weight", weight);
+  const Dims shape = view.shape;
+  const int last = shape.size() - 1;
+  if (last < 2 || !weight.is_contiguous()) {
+    throw InvalidArgument("sparse_conv: weight must be contiguous, with at least 3 dimensions");
+  }
+  const int first_axis = static_cast<Layout>(layout) == Layout::kKernelFirst ? 0 : 1;
+  const int64_t taps = std::accumulate(shape.begin() + first_axis, shape.end() - 2 + first_axis,
+                                       int64_t{1}, std::multiplies{});
+  view.shape = first_axis == 0 ? Dims{taps, shape[last - 1], shape[last]} : Dims{taps, shape[last], shape[0]};
+  view.strides = static_cast<Layout>(layout) == Layout::kOutputsFirst
+                     ? Dims{shape[last], 1, taps * shape[last]}
+                     : contiguous_strides(view.shape);
+  return view;
 }
 
 Tensor new_map(const Tensor& like, const SparseMapShape& shape) {
@@ -92,14 +115,15 @@ Tensor reverse_sparse_map_op(const Tensor& map, const Integers& flat, int64_t in
   return reversed;
 }
 
-Tensor sparse_conv_op(const Tensor& features, const Tensor& weight,
+Tensor sparse_conv_op(const Tensor& features, const Tensor& weight, int64_t layout,
                       const std::optional<Tensor>& bias, const Tensor& map, int64_t output_rows,
                       int64_t groups, int64_t flags) {
   Call call("sparse_conv: features", features, flags);
-  Tensor output = new_tensor(features, {output_rows, weight.size(2)});
-  const SparseConvArgs args{.map = map_of(map, {features.size(0), output_rows, weight.size(0)}),
+  const TensorView taps = weight_of(weight, layout);
+  Tensor output = new_tensor(features, {output_rows, taps.shape[2]});
+  const SparseConvArgs args{.map = map_of(map, {features.size(0), output_rows, taps.shape[0]}),
                             .features = view_of("sparse_conv: features", features),
-                            .weight = view_of("sparse_conv: weight", weight),
+                            .weight = taps,
                             .output = view_of("sparse_conv: features", output),
                             .groups = groups,
                             .shift = view_of("sparse_conv: bias", bias)};
@@ -107,29 +131,27 @@ Tensor sparse_conv_op(const Tensor& features, const Tensor& weight,
   return output;
 }
 
-/// Without `reversed`, the map is symmetric. Gradients that are not wanted come back empty.
-std::tuple<Tensor, Tensor, Tensor> sparse_conv_backward_op(
-    const Tensor& output_grad, const Tensor& features, const Tensor& weight,
+/// Without `reversed`, the map is symmetric. Without `bias`, its gradient is not wanted.
+Gradients sparse_conv_backward_op(
+    const Tensor& output_grad, const Tensor& features, const Tensor& weight, int64_t layout,
     const std::optional<Tensor>& bias, const Tensor& map, const std::optional<Tensor>& reversed,
     bool distinct, int64_t groups, bool wants_features, bool wants_weight, int64_t flags) {
   Call call("sparse_conv: features", features, flags);
-  const SparseMapShape shape{features.size(0), output_grad.size(0), weight.size(0)};
+  const TensorView taps = weight_of(weight, layout);
+  const SparseMapShape shape{features.size(0), output_grad.size(0), taps.shape[0]};
   SparseConvBackwardArgs args{.map = map_of(map, shape),
                               .features = view_of("sparse_conv: features", features),
-                              .weight = view_of("sparse_conv: weight", weight),
+                              .weight = taps,
                               .output_grad = view_of("sparse_conv: the gradient", output_grad),
                               .groups = groups,
                               .symmetric = !reversed};
   if (reversed) args.reversed = map_of(*reversed, reversed_map_shape(shape, distinct));
-  const auto allocate = [](bool wanted, const Tensor& like, std::optional<TensorView>& view) {
-    if (!wanted) return new_tensor(like, {0});
-    Tensor gradient = torch::stable::empty_like(like);
-    view = view_of("sparse_conv: a gradient", gradient);
-    return gradient;
-  };
-  std::tuple gradients{allocate(wants_features, features, args.features_grad),
-                       allocate(wants_weight, weight, args.weight_grad),
-                       allocate(bias.has_value(), bias.value_or(weight), args.bias_grad)};
+  Gradients gradients;
+  auto& [features_grad, weight_grad, bias_grad] = gradients;
+  const char* name = "sparse_conv: a gradient";
+  if (wants_features) args.features_grad = view_of(name, features_grad.emplace(new_like(features)));
+  if (wants_weight) args.weight_grad = weight_of(weight_grad.emplace(new_like(weight)), layout);
+  if (bias) args.bias_grad = view_of(name, bias_grad.emplace(new_like(*bias)));
   sparse_conv_backward(call.with_workspace(sparse_conv_backward_workspace(call.context(), args)),
                        args);
   return gradients;
@@ -174,15 +196,15 @@ STABLE_TORCH_LIBRARY_FRAGMENT(hotlayers, m) {
       "sparse_map(Tensor input, Tensor? input_count, bool sorted, Tensor output,"
       " Tensor? output_count, bool output_sorted, int[] geometry, int taps) -> (Tensor, Tensor)");
   m.def(
-      "sparse_conv(Tensor features, Tensor weight, Tensor? bias, Tensor map, int output_rows,"
+      "sparse_conv(Tensor features, Tensor weight, int layout, Tensor? bias, Tensor map, int output_rows,"
       " int groups, int flags) -> Tensor");
   m.def(
       "reverse_sparse_map(Tensor map, int[] geometry, int input_rows, int output_rows, int taps,"
       " bool distinct) -> Tensor");
   m.def(
-      "sparse_conv_backward(Tensor output_grad, Tensor features, Tensor weight, Tensor? bias,"
+      "sparse_conv_backward(Tensor output_grad, Tensor features, Tensor weight, int layout, Tensor? bias,"
       " Tensor map, Tensor? reversed, bool distinct, int groups, bool wants_features,"
-      " bool wants_weight, int flags) -> (Tensor, Tensor, Tensor)");
+      " bool wants_weight, int flags) -> (Tensor?, Tensor?, Tensor?)");
   m.def(
       "sparse_pool(Tensor features, Tensor map, int output_rows, int taps, bool is_max) -> Tensor");
   m.def(

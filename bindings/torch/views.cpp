@@ -73,6 +73,8 @@ Tensor new_tensor(const Tensor& like, const Dims& shape, std::optional<ScalarTyp
   return torch::stable::new_empty(like, {shape.begin(), shape.end()}, dtype);
 }
 
+Tensor new_like(const Tensor& like) { return new_tensor(like, dims_of(like.sizes())); }
+
 Call::Call(const char* name, const Tensor& tensor, int64_t flags)
     : tensor_(tensor),
       context_{.device = device_of(name, tensor),

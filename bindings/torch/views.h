@@ -20,6 +20,9 @@ std::optional<ConstTensorView> view_of(const char* name, const std::optional<Ten
 Tensor new_tensor(const Tensor& like, const Dims& shape,
                   std::optional<ScalarType> dtype = std::nullopt);
 
+/// Contiguous, whatever the strides of `like`.
+Tensor new_like(const Tensor& like);
+
 /// The context of a call on a tensor's device and torch's current stream.
 class Call {
  public:

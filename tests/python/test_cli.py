@@ -115,7 +115,7 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path):
 def test_bench_does_not_time_a_wrong_result(tmp_path, monkeypatch, capsys):
     right = sparse.submanifold_conv
     monkeypatch.setattr(sparse, "submanifold_conv", lambda *args: 1.01 * right(*args))
-    assert main(["bench", "--match", "16 channels", "--output", str(tmp_path)]) == 1
+    assert main(["bench", "--match", "forward generated, 16", "--output", str(tmp_path)]) == 1
     assert "hotlayers differs from the reference" in capsys.readouterr().err
 
 

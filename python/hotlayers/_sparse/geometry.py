@@ -39,6 +39,7 @@ class Window(NamedTuple):
     output_padding: tuple[int, ...] = ()
 
     @classmethod
+    @functools.lru_cache(maxsize=256)
     def submanifold(cls, kernel_size: tuple[int, ...], dilation: tuple[int, ...]) -> "Window":
         axes = len(kernel_size)
         return cls(Kind.SUBMANIFOLD, kernel_size, (1,) * axes, (0,) * axes, dilation)

@@ -31,6 +31,7 @@ class Sites:
     has_duplicates: bool = False
     unread: tuple["Status", ...] = ()
     """With fixed shapes, the reports of the calls that led here."""
+    rows: int = field(init=False)
     version: int | None = field(init=False)
 
     def __post_init__(self) -> None:
@@ -41,10 +42,7 @@ class Sites:
                 f"sparse_map: indices has shape {list(self.indices.shape)}, expected "
                 f"[rows, {columns}] for spatial_shape {list(self.spatial_shape)}"
             )
-
-    @property
-    def rows(self) -> int:
-        return self.indices.shape[0]
+        self.rows = self.indices.shape[0]
 
     @property
     def has_fixed_shapes(self) -> bool:
@@ -98,7 +96,7 @@ class SparseMap:
         return window.kind is Kind.SUBMANIFOLD and (self.input.is_distinct or window.taps == 1)
 
     def check_features(self, operator: str, features: torch.Tensor) -> None:
-        if features.ndim != 2 or features.shape[0] != self.input.rows:
+        if features.shape[:-1] != (self.input.rows,):
             raise ValueError(
                 f"{operator}: features has shape {list(features.shape)}, expected "
                 f"[{self.input.rows}, channels]: a row for each row of indices"

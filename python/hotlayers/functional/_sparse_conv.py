@@ -1,6 +1,6 @@
 import torch
 
-from hotlayers._sparse.convolution import convolve
+from hotlayers._sparse.convolution import Layout, convolve
 from hotlayers._sparse.geometry import Kind, PerAxis, Window, per_axis
 from hotlayers._sparse.maps import Sites, build_map
 
@@ -59,7 +59,7 @@ def sparse_conv(
         input = input.coalesce()
 
     sparse_map = build_map(_sites_of(input), window)
-    values = convolve(input.values(), weight.flatten(0, axes - 1), bias, sparse_map, groups)
+    values = convolve(input.values(), weight, bias, Layout.KERNEL_FIRST, sparse_map, groups)
     output = sparse_map.output
     return torch.sparse_coo_tensor(
         output.indices.T.contiguous(),

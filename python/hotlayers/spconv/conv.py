@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotlayers._sparse.convolution import convolve
+from hotlayers._sparse.convolution import Layout, convolve
 from hotlayers._sparse.geometry import Kind, PerAxis, Window, per_axis
 from hotlayers._sparse.maps import SparseMap
 from hotlayers.spconv._sliding import SlidingLayer
@@ -97,12 +97,9 @@ class SparseConvolution(SlidingLayer):
             output, sparse_map = self._slide_back(input)
         else:
             output, sparse_map = self._slide(input)
-        if self.conv1x1 and self.groups == 1:
-            # spconv reinterprets this weight and does not transpose it. Checkpoints depend on that.
-            weight = self.weight.reshape(1, self.in_channels, self.out_channels)
-        else:
-            weight = self.weight.flatten(1, -2).permute(1, 2, 0)
-        features = convolve(input.features, weight, self.bias, sparse_map, self.groups)
+        # spconv reinterprets a 1x1 weight and does not transpose it. Checkpoints depend on that.
+        layout = Layout.REINTERPRETED if self.conv1x1 and self.groups == 1 else Layout.OUTPUTS_FIRST
+        features = convolve(input.features, self.weight, self.bias, layout, sparse_map, self.groups)
         output.features = features if add_input is None else features + add_input.features
         return output
 

@@ -45,17 +45,16 @@ struct WeightGradConfig {
 inline constexpr auto kWeightGradConfigs = std::to_array<WeightGradConfig>({
     // tile, warps by output, input and pair, pairs, stages, blocks, element bytes, wgmma
     {16, 1, 1, 4, 128, 3, 4},
-    {16, 1, 1, 8, 256, 3, 2},
     {32, 1, 1, 4, 64, 3, 4},
-    {32, 1, 1, 8, 128, 4, 2, 8},
-    {64, 1, 2, 2, 32, 4, 4},
-    {64, 2, 2, 2, 64, 4, 2, 4},
+    {32, 1, 1, 8, 128, 3, 2, 8},
     {64, 1, 2, 2, 64, 3, 3},
+    {64, 2, 2, 2, 64, 4, 2, 4},
     {96, 2, 2, 1, 32, 4, 3},
-    {128, 2, 2, 1, 32, 4, 2},
     {128, 2, 4, 1, 32, 4, 2},
-    {128, 8, 1, 1, 32, 5, 2, 2, true},
+    {64, 4, 1, 1, 32, 4, 4, 2, true},
+    {64, 4, 1, 1, 64, 5, 2, 2, true},
     {128, 4, 1, 1, 32, 5, 2, 2, true},
+    {128, 4, 1, 1, 32, 3, 3, 2, true},
 });
 
 std::ostream& operator<<(std::ostream& out, const WeightGradConfig& config);

@@ -19,6 +19,11 @@ class SlotOrder {
   /// Rows past the count sort last.
   static constexpr uint32_t kUnused = UINT32_MAX;
 
+  /// A device-wide sort is ten launches, which cost a small map more than they can save it. So up to
+  /// this many rows, each block sorts a chunk by itself.
+  static constexpr int kMaxLocalRows = 1 << 17;
+  static constexpr int kLocalChunkRows = 8192;
+
   SlotOrder(const Window& window, int rows)
       : taps_(window.taps),
         detail_bits_(std::min(window.taps, kMaxSummaryBits - 2 * window.rank)),
@@ -54,6 +59,7 @@ class SlotOrder {
            (~order & ((1U << summary_bits_) - 1));
   }
 
+  bool is_local() const { return chunks_ == 1; }
   int key_bits() const {
     return summary_bits_ + std::bit_width(static_cast<unsigned>(chunks_ - 1));
   }
@@ -61,7 +67,7 @@ class SlotOrder {
  private:
   static constexpr int kMaxSummaryBits = 24;
   static constexpr int kMaxChunks = 1 << (32 - kMaxSummaryBits);
-  static constexpr int64_t kMaxChunkRows = 1 << 17;
+  static constexpr int64_t kMaxChunkRows = kMaxLocalRows;
 
   std::array<int, kAxes> kernel_{};
   int taps_;

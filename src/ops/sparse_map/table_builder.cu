@@ -1,3 +1,5 @@
+#include <cub/block/block_radix_sort.cuh>
+
 #include "ops/sparse_map/table_builder.cuh"
 
 namespace hotlayers::sparse {
@@ -9,6 +11,29 @@ using gpu::kWarpSize;
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int32_t kNone = GatherTable::kNone;
+
+constexpr int kSortThreads = 512;
+
+__global__ void __launch_bounds__(kSortThreads)
+    sort_chunks(const uint32_t* slot_keys, int32_t* ranks, int rows, int bits) {
+  constexpr int kItems = SlotOrder::kLocalChunkRows / kSortThreads;
+  using Sort = cub::BlockRadixSort<uint32_t, kSortThreads, kItems, int32_t, 5>;
+  __shared__ Sort::TempStorage storage;
+  const int first = blockIdx.x * SlotOrder::kLocalChunkRows;
+  uint32_t keys[kItems];
+  int32_t values[kItems];
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) {
+    values[i] = first + threadIdx.x * kItems + i;
+    keys[i] = values[i] < rows ? slot_keys[values[i]] : SlotOrder::kUnused;
+  }
+  Sort(storage).SortBlockedToStriped(keys, values, 0, bits);
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) {
+    const int slot = first + i * kSortThreads + threadIdx.x;
+    if (slot < rows) ranks[slot] = values[i];
+  }
+}
 
 /// A warp fills one group.
 __global__ void __launch_bounds__(kThreads) fill_table(GatherTable table, const int32_t* sources,
@@ -60,9 +85,16 @@ TableBuilder::TableBuilder(Arena& arena, const Window& window, int outputs)
       draft_{order_, arena.take<int32_t>(int64_t{outputs} * window.taps), slots_.keys(),
              slots_.values()} {}
 
+void TableBuilder::sort_slots(cudaStream_t stream) {
+  if (!order_.is_local()) return slots_.run(stream);
+  const int rows = slots_.sorted().size;
+  gpu::launch(sort_chunks, {ceil_div(rows, SlotOrder::kLocalChunkRows), kSortThreads, 0, stream},
+              slots_.keys(), slots_.values(), rows, order_.key_bits());
+}
+
 void TableBuilder::finish(const GatherTable& table, const int32_t* rows, cudaStream_t stream) {
   if (table.groups == 0) return;
-  if (table.taps > 1) slots_.run(stream);  // With one tap, there is none to skip.
+  if (table.taps > 1) sort_slots(stream);  // With one tap, there is none to skip.
   gpu::launch(fill_table, {table.groups / kWarps, kThreads, 0, stream}, table, draft_.sources,
               slots_.values(), rows);
 }

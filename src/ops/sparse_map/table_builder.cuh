@@ -45,6 +45,8 @@ class TableBuilder {
   void finish(const GatherTable& table, const int32_t* rows, cudaStream_t stream);
 
  private:
+  void sort_slots(cudaStream_t stream);
+
   SlotOrder order_;
   PairSort<uint32_t> slots_;
   TableDraft draft_;

@@ -1,12 +1,14 @@
 """What a benchmark is, and how it is timed."""
 
 import gc
+import multiprocessing
 import statistics
 import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -73,6 +75,12 @@ def peak_memory(device: torch.device, call: Call) -> float:
     torch.cuda.reset_peak_memory_stats(device)
     call()
     return torch.cuda.max_memory_allocated(device) / 2**20
+
+
+def in_new_process(device: torch.device, call: Call) -> float:
+    """What a call that measures itself returns there."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return cast(float, pool.submit(call).result())
 
 
 @dataclass

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
+from hotlayers import spconv
 from hotlayers._cli.bench import sparse_recorded as recorded
-from hotlayers._cli.bench.cases import Call, Case, kernel_time, peak_memory, wall_time
-from hotlayers._cli.devices import inference_dtype
+from hotlayers._cli.bench.cases import Call, Case, in_new_process, kernel_time, peak_memory, wall_time
+from hotlayers._cli.devices import inference_dtype, timed
 from hotlayers._sparse.geometry import Kind, Window
 from hotlayers._sparse.maps import Sites, build_map
 from hotlayers._workloads.networks import SegmentationUNet, detector_backbone
@@ -93,11 +94,11 @@ class Bench:
         shape = tuple(scene.spatial_shape)
         return lambda: build_map(Sites(scene.indices, shape, batch_size), window)
 
-    def network(self, kind: str, name: str, training: bool, library: str) -> Call:
-        """A call builds all its maps. Training is under autocast, with batch 4."""
+    def network(self, kind: str, name: str, training: bool, batch_size: int, library: str) -> Call:
+        """A call builds all its maps. Training is under autocast."""
         torch.manual_seed(0)
         sp, (make, channels) = importlib.import_module(MODULES[library]), NETWORKS[kind]
-        scene = self.scene(name, 4 if training else 1)
+        scene = self.scene(name, batch_size)
         network = make(sp).to(self.device).train(training)
         features = torch.randn(len(scene.indices), channels, device=self.device)
 
@@ -127,40 +128,61 @@ class Bench:
         return infer
 
 
-def cases(device: torch.device, scans: Path | None) -> Iterator[Case]:
-    if scans is None:
-        print(
-            "Without --scans, the scene is generated and no recorded time applies.", file=sys.stderr
-        )
-    elif missing := [name for name in SCAN_FILES.values() if not (scans / name).is_file()]:
-        raise ValueError(f"--scans: {scans} lacks {', '.join(missing)}")
-    libraries = [name for name, path in MODULES.items() if find_spec(path.split(".")[0])]
-    bench = Bench(device, scans)
-    scenes = ["nuscenes", "room"] if scans else ["generated"]
+def first_call(name: str, scans: Path | None) -> float:
+    """For a new process: the milliseconds of the U-Net's first call, once CUDA has started."""
+    device = torch.device("cuda")
+    scene = Bench(device, scans).scene(name, 1)
+    network = SegmentationUNet(spconv).to(device).half().eval()
+    x = spconv.SparseConvTensor(torch.randn(len(scene.indices), 4).to(device).half(), *scene)
+    with torch.no_grad():
+        return timed(device, lambda: network(x))[1] / 1000
 
+
+def _network_cases(bench: Bench, scans: Path | None, libraries: list[str]) -> Iterator[Case]:
+    runs = list(recorded.NETWORK_TRAINING) if scans else [(kind, "generated") for kind in NETWORKS]
+    groups = [
+        ("Network, inference", False, wall_time, "µs", recorded.NETWORK_INFERENCE),
+        ("Network, training", True, wall_time, "µs", recorded.NETWORK_TRAINING),
+    ]
+    if bench.device.type == "cuda":
+        groups.append(("Network, peak training memory", True, peak_memory, "MiB", recorded.NETWORK_PEAK_MIB))
+    for (group, training, measure, unit, records), run in itertools.product(groups, runs):
+        prepare = functools.partial(bench.network, *run, training, 4 if training else 1)
+        yield Case(group, ", ".join(run), libraries, prepare, measure, records.get(run), unit)
+    if bench.device.type != "cuda":
+        return
+
+    run, ours = runs[1], libraries[:1]
+    for (_, _, measure, unit, _), batch_size in itertools.product(groups[1:], (4, 40)):
+        prepare = functools.partial(bench.network, *run, True, batch_size)
+        name = f"{', '.join(run)}, batch {batch_size}"
+        yield Case(f"Growth of training {'time' if measure is wall_time else 'memory'}", name, ours, prepare, measure, unit=unit)
+    call = functools.partial(first_call, run[1], scans)
+    yield Case("First call", ", ".join(run), ours, lambda _: call, in_new_process, unit="ms")
+
+
+def _layer_cases(bench: Bench, scans: Path | None, libraries: list[str]) -> Iterator[Case]:
+    scenes = ["nuscenes", "room"] if scans else ["generated"]
     for group, layer, records in [
         ("Layer, forward", bench.layer_forward, recorded.LAYER_FORWARD),
         ("Layer, forward and both gradients", bench.layer_training, recorded.LAYER_TRAINING),
     ]:
         for scene, channels in itertools.product(scenes, (16, 32, 64, 128, 256)):
-            name, prepare = (
-                f"{scene}, {channels} channels",
-                functools.partial(layer, scene, channels),
-            )
+            name, prepare = f"{scene}, {channels} channels", functools.partial(layer, scene, channels)
             yield Case(group, name, libraries, prepare, kernel_time, records.get((scene, channels)))
-
     for scene, kind, batch_size in itertools.product(scenes, WINDOWS, (1, 4)):
         name = f"{scene}, batch {batch_size}, {kind}"
         prepare = functools.partial(bench.map, scene, batch_size, WINDOWS[kind])
         yield Case("Building a map", name, libraries[:1], prepare, kernel_time)
 
-    runs = list(recorded.NETWORK_TRAINING) if scans else [(kind, "generated") for kind in NETWORKS]
-    for group, training, measure, unit, figures in [
-        ("Network, inference", False, wall_time, "µs", recorded.NETWORK_INFERENCE),
-        ("Network, training", True, wall_time, "µs", recorded.NETWORK_TRAINING),
-        ("Network, peak training memory", True, peak_memory, "MiB", recorded.NETWORK_PEAK_MIB),
-    ][: 3 if device.type == "cuda" else 2]:
-        for kind, scene in runs:
-            prepare = functools.partial(bench.network, kind, scene, training)
-            record = figures.get((kind, scene))
-            yield Case(group, f"{kind}, {scene}", libraries, prepare, measure, record, unit)
+
+def cases(device: torch.device, scans: Path | None) -> Iterator[Case]:
+    if scans is None:
+        print("Without --scans, the scene is generated and no recorded time applies.", file=sys.stderr)
+    elif missing := [name for name in SCAN_FILES.values() if not (scans / name).is_file()]:
+        raise ValueError(f"--scans: {scans} lacks {', '.join(missing)}")
+    libraries = [name for name, path in MODULES.items() if find_spec(path.split(".")[0])]
+    bench = Bench(device, scans)
+    # Wall times come first: once the profiler has run, every launch in the process is slower.
+    yield from _network_cases(bench, scans, libraries)
+    yield from _layer_cases(bench, scans, libraries)
