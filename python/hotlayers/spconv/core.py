@@ -1,8 +1,20 @@
+import enum
+import math
 from collections.abc import Hashable, Iterable
+from typing import SupportsInt
 
 import torch
 
+from hotlayers._sparse.dense import from_dense, to_dense
 from hotlayers._sparse.maps import Sites, SparseMap
+
+
+class ConvAlgo(enum.Enum):
+    """What a layer's `algo` may name. It has no effect."""
+
+    Native = 0
+    MaskImplicitGemm = 1
+    MaskSplitImplicitGemm = 2
 
 
 class SparseConvTensor:
@@ -21,13 +33,17 @@ class SparseConvTensor:
     """
 
     _sites: Sites | None = None
+    # Wrappers such as TRELLIS's copy these from one tensor to the next.
+    thrust_allocator: object = None
+    int8_scale: object = None
+    _timer: object = None
 
     def __init__(
         self,
         features: torch.Tensor,
         indices: torch.Tensor,
-        spatial_shape: Iterable[int],
-        batch_size: int,
+        spatial_shape: Iterable[SupportsInt],
+        batch_size: SupportsInt,
         grid: torch.Tensor | None = None,
         voxel_num: torch.Tensor | None = None,
         indice_dict: dict[Hashable, SparseMap] | None = None,
@@ -40,7 +56,7 @@ class SparseConvTensor:
     ) -> None:
         if max_rows is not None and max_rows < 0:
             raise ValueError(f"SparseConvTensor: max_rows is {max_rows}, expected at least 0")
-        self.features = features
+        self._features = features
         self.indices = indices
         self.spatial_shape = [int(extent) for extent in spatial_shape]
         self.batch_size = int(batch_size)
@@ -48,6 +64,7 @@ class SparseConvTensor:
         self.voxel_num = voxel_num
         self.indice_dict = {} if indice_dict is None else indice_dict
         self.benchmark = benchmark
+        self.benchmark_record: dict[str, object] = {}
         self.force_algo = force_algo
         self.max_rows = max_rows
 
@@ -57,12 +74,59 @@ class SparseConvTensor:
             f"spatial_shape={self.spatial_shape}, batch_size={self.batch_size})"
         )
 
+    @classmethod
+    def from_dense(cls, x: torch.Tensor) -> "SparseConvTensor":
+        """The cells of [N, *spatial, C] at which any channel is not zero, in ascending order."""
+        features, sites = from_dense(x)
+        result = cls(
+            features, sites.indices, sites.spatial_shape, sites.batch_size, voxel_num=sites.count
+        )
+        result._sites = sites
+        return result
+
+    @property
+    def features(self) -> torch.Tensor:
+        return self._features  # TRELLIS assigns to this name.
+
+    @features.setter
+    def features(self, features: torch.Tensor) -> None:
+        self._features = features
+
+    @property
+    def spatial_size(self) -> int:
+        return math.prod(map(int, self.spatial_shape))
+
     def replace_feature(self, feature: torch.Tensor) -> "SparseConvTensor":
         """The same sites with other features."""
         result = object.__new__(SparseConvTensor)
-        result.__dict__.update(self.__dict__)
-        result.features = feature
+        result.__dict__ = self.__dict__.copy()
+        result._features = feature
         return result
+
+    def shadow_copy(self) -> "SparseConvTensor":
+        """Another object on the same tensors and maps."""
+        return self.replace_feature(self._features)
+
+    def select_by_index(self, valid_indices: torch.Tensor) -> "SparseConvTensor":
+        """The rows that a mask or a list of row numbers picks. The maps are left behind."""
+        rows = torch.arange(len(self.indices), device=self.indices.device)[valid_indices]
+        if self.voxel_num is not None:
+            self.check()
+            rows = rows[rows < self.voxel_num]
+        return self._with_rows(self._features[rows], self.indices[rows])
+
+    def find_indice_pair(self, key: Hashable) -> SparseMap | None:
+        return None if key is None else self.indice_dict.get(key)
+
+    def minus(self) -> "SparseConvTensor":
+        return self.replace_feature(-self._features)
+
+    def __add__(self, other: "SparseConvTensor | torch.Tensor | float") -> "SparseConvTensor":
+        """Row by row. `functional.sparse_add` adds tensors whose sites differ."""
+        addend = other._features if isinstance(other, SparseConvTensor) else other
+        return self.replace_feature(self._features + addend)
+
+    __radd__ = __add__
 
     def check(self) -> None:
         """With fixed shapes, raises if a layer so far met a bad coordinate or ran out of rows.
@@ -74,10 +138,7 @@ class SparseConvTensor:
 
     def dense(self, channels_first: bool = True) -> torch.Tensor:
         """[N, C, *spatial], or [N, *spatial, C]."""
-        rows = self.indices.shape[0] if self.voxel_num is None else int(self.voxel_num)
-        grid = self.features.new_zeros(self.batch_size, *self.spatial_shape, self.features.shape[1])
-        grid[self.indices[:rows].long().unbind(1)] = self.features[:rows]
-        return grid.movedim(-1, 1).contiguous() if channels_first else grid
+        return to_dense(self._features, self._current_sites(), channels_first)
 
     def _current_sites(self) -> Sites:
         """What earlier layers learned of the sites, unless the user has changed them since."""
@@ -93,9 +154,16 @@ class SparseConvTensor:
         return Sites(self.indices, shape, int(self.batch_size), self.voxel_num, self.max_rows)
 
     def _moved_to(self, sites: Sites) -> "SparseConvTensor":
-        result = self.replace_feature(self.features)
+        result = self.replace_feature(self._features)
         result._sites = sites
         result.indices = sites.indices
         result.spatial_shape = list(sites.spatial_shape)
         result.voxel_num = sites.count
+        return result
+
+    def _with_rows(self, features: torch.Tensor, indices: torch.Tensor) -> "SparseConvTensor":
+        """Other rows on the same grids, all of them in use."""
+        result = self.replace_feature(features)
+        result.indices, result.indice_dict = indices, {}
+        result.voxel_num = result._sites = None
         return result
