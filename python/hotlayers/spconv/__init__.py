@@ -1,15 +1,116 @@
 """Sparse layers with the interface of `spconv.pytorch` 2.x."""
 
-from hotlayers.spconv.conv import SparseConv2d, SparseConv3d, SubMConv2d, SubMConv3d
-from hotlayers.spconv.core import SparseConvTensor
-from hotlayers.spconv.modules import SparseModule, SparseSequential
+from hotlayers.spconv import (
+    constants,
+    conv,
+    core,
+    functional,
+    identity,
+    modules,
+    ops,
+    pool,
+    tables,
+    utils,
+)
+from hotlayers.spconv._checkpoints import convert_spconv1_state_dict
+from hotlayers.spconv._registration import register_as_spconv
+from hotlayers.spconv.conv import (
+    SparseConv1d,
+    SparseConv2d,
+    SparseConv3d,
+    SparseConv4d,
+    SparseConvTranspose1d,
+    SparseConvTranspose2d,
+    SparseConvTranspose3d,
+    SparseConvTranspose4d,
+    SparseInverseConv1d,
+    SparseInverseConv2d,
+    SparseInverseConv3d,
+    SparseInverseConv4d,
+    SubMConv1d,
+    SubMConv2d,
+    SubMConv3d,
+    SubMConv4d,
+)
+from hotlayers.spconv.core import ConvAlgo, SparseConvTensor
+from hotlayers.spconv.global_pool import SparseGlobalAvgPool, SparseGlobalMaxPool
+from hotlayers.spconv.identity import Identity
+from hotlayers.spconv.modules import (
+    RemoveGrid,
+    SparseBatchNorm,
+    SparseIdentity,
+    SparseModule,
+    SparseReLU,
+    SparseSequential,
+    SparseSyncBatchNorm,
+    ToDense,
+    assign_name_for_sparse_modules,
+)
+from hotlayers.spconv.pool import (
+    SparseAvgPool1d,
+    SparseAvgPool2d,
+    SparseAvgPool3d,
+    SparseMaxPool1d,
+    SparseMaxPool2d,
+    SparseMaxPool3d,
+    SparseMaxPool4d,
+)
+from hotlayers.spconv.tables import AddTable, AddTableMisaligned, ConcatTable, JoinTable
 
 __all__ = [
+    "AddTable",
+    "AddTableMisaligned",
+    "ConcatTable",
+    "ConvAlgo",
+    "Identity",
+    "JoinTable",
+    "RemoveGrid",
+    "SparseAvgPool1d",
+    "SparseAvgPool2d",
+    "SparseAvgPool3d",
+    "SparseBatchNorm",
+    "SparseConv1d",
     "SparseConv2d",
     "SparseConv3d",
+    "SparseConv4d",
     "SparseConvTensor",
+    "SparseConvTranspose1d",
+    "SparseConvTranspose2d",
+    "SparseConvTranspose3d",
+    "SparseConvTranspose4d",
+    "SparseGlobalAvgPool",
+    "SparseGlobalMaxPool",
+    "SparseIdentity",
+    "SparseInverseConv1d",
+    "SparseInverseConv2d",
+    "SparseInverseConv3d",
+    "SparseInverseConv4d",
+    "SparseMaxPool1d",
+    "SparseMaxPool2d",
+    "SparseMaxPool3d",
+    "SparseMaxPool4d",
     "SparseModule",
+    "SparseReLU",
     "SparseSequential",
+    "SparseSyncBatchNorm",
+    "SubMConv1d",
     "SubMConv2d",
     "SubMConv3d",
+    "SubMConv4d",
+    "ToDense",
+    "assign_name_for_sparse_modules",
+    "constants",
+    "conv",
+    "convert_spconv1_state_dict",
+    "core",
+    "functional",
+    "identity",
+    "modules",
+    "ops",
+    "pool",
+    "register_as_spconv",
+    "tables",
+    "utils",
 ]
+__version__ = "2.3.8"
+"""The release of spconv whose interface this is. Models choose their code path by it."""
