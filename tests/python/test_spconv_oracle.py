@@ -151,13 +151,22 @@ NAMES = [
 FUSED_ACTIVATION = "act_type"
 
 
+def parameters(callee):
+    """For a class, those of the nearest constructor that does more than pass them on."""
+    if isinstance(callee, type):
+        named = (base.__init__ for base in callee.__mro__ if len(parameters(base.__init__)) > 1)
+        return parameters(next(named, callee.__init__))
+    every = inspect.signature(callee).parameters.values()
+    return [each for each in every if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+
 def assert_takes_the_arguments(ours, theirs):
     """In the same places, by the same names, and none newly required."""
-    mine = list(inspect.signature(ours).parameters.values())
-    for place, wanted in enumerate(inspect.signature(theirs).parameters.values()):
-        if wanted.name == FUSED_ACTIVATION or wanted.kind is not wanted.POSITIONAL_OR_KEYWORD:
+    mine = parameters(ours)
+    for place, wanted in enumerate(parameters(theirs)):
+        if wanted.name == FUSED_ACTIVATION:
             break
-        assert (mine[place].name, mine[place].kind) == (wanted.name, wanted.kind)
+        assert mine[place].name == wanted.name
         if wanted.default is not wanted.empty:
             assert mine[place].default == wanted.default, wanted.name
 
@@ -171,9 +180,7 @@ def test_public_name(path):
     if name == "ConvAlgo":
         assert {each.name: each.value for each in ours} == {e.name: e.value for e in theirs}
     else:
-        assert_takes_the_arguments(
-            *(f.__init__ if isinstance(f, type) else f for f in (ours, theirs))
-        )
+        assert_takes_the_arguments(ours, theirs)
 
 
 def test_tensor_members():
