@@ -1,0 +1,87 @@
+"""Between sparse rows and dense tensors. The scatter and the gather are each other's gradient."""
+
+import math
+from typing import Any
+
+import torch
+
+from hotlayers._native import ops
+from hotlayers._sparse.checks import raise_on_invalid_rows
+from hotlayers._sparse.maps import Sites
+
+
+def _remember(ctx: Any, sites: Sites, channels_first: bool) -> None:
+    ctx.save_for_backward(sites.indices, sites.count)
+    ctx.layout = sites, channels_first
+
+
+def _recall(ctx: Any) -> Any:
+    _ = ctx.saved_tensors  # Raises if the sites were edited since.
+    return ctx.layout
+
+
+def _operands(sites: Sites) -> tuple[torch.Tensor, torch.Tensor | None, bool]:
+    return sites.indices, sites.count, sites.is_sorted or sites.is_distinct
+
+
+class _Scatter(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, features: torch.Tensor, sites: Sites, channels_first: bool
+    ) -> torch.Tensor:
+        shape = [sites.batch_size, *sites.spatial_shape]
+        shape.insert(1 if channels_first else len(shape), features.shape[1])
+        dense = features.new_zeros(shape)
+        view = dense.movedim(1, -1) if channels_first else dense
+        raise_on_invalid_rows(sites, ops.scatter_to_dense(features, view, *_operands(sites)))
+        _remember(ctx, sites, channels_first)
+        return dense
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _Gather.apply(*gradients, *_recall(ctx)), None, None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dense: torch.Tensor, sites: Sites, channels_first: bool) -> torch.Tensor:
+        view = dense.movedim(1, -1) if channels_first else dense
+        features: torch.Tensor = ops.gather_from_dense(view, *_operands(sites))
+        _remember(ctx, sites, channels_first)
+        return features
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _Scatter.apply(*gradients, *_recall(ctx)), None, None
+
+
+def to_dense(features: torch.Tensor, sites: Sites, channels_first: bool) -> torch.Tensor:
+    """[N, C, *spatial] or [N, *spatial, C]. Where rows share a cell, the first is taken."""
+    if features.ndim != 2:
+        raise ValueError(
+            f"scatter_to_dense: features has shape {list(features.shape)}, expected "
+            f"[{sites.rows}, channels]"
+        )
+    dense: torch.Tensor = _Scatter.apply(features, sites, channels_first)
+    return dense
+
+
+def from_dense(dense: torch.Tensor) -> tuple[torch.Tensor, Sites]:
+    """The cells of [N, *spatial, C] that have a channel other than zero, in ascending order.
+
+    During stream capture there is a row for every cell, and the count stays on the device.
+    """
+    values = dense.detach()
+    if dense.is_cuda and torch.cuda.is_current_stream_capturing():
+        indices, status = ops.find_dense_sites(values, math.prod(dense.shape[:-1]))
+        count = status[:1]
+    else:
+        # Counting first spares a row of indices for every cell, which can outweigh the tensor.
+        rows = int(ops.find_dense_sites(values, 0)[1][1])
+        with torch.inference_mode(False):  # A normal tensor shows whether it was edited since.
+            indices, count = ops.find_dense_sites(values, rows)[0], None
+    batch_size, *shape, _ = dense.shape
+    sites = Sites(
+        indices, tuple(shape), batch_size, count, is_sorted=True, is_checked=True, is_distinct=True
+    )
+    return _Gather.apply(dense, sites, False), sites
