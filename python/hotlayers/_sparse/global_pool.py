@@ -1,0 +1,33 @@
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from hotlayers._native import ops
+from hotlayers._sparse.checks import raise_on_invalid_rows
+from hotlayers._sparse.maps import Sites
+
+
+class _GlobalPool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: torch.Tensor, sites: Sites, is_max: bool) -> torch.Tensor:
+        ctx.options = sites.spatial_shape, is_max
+        output: torch.Tensor
+        output, sources, status = ops.sparse_global_pool(
+            features, sites.indices, sites.count, sites.is_sorted, sites.batch_size, *ctx.options
+        )
+        raise_on_invalid_rows(sites, status)
+        ctx.save_for_backward(sources, sites.indices, sites.count)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        rows = ops.sparse_global_pool_backward(gradient, *ctx.saved_tensors, *ctx.options)
+        return rows, None, None
+
+
+def global_pool(features: torch.Tensor, sites: Sites, *, is_max: bool) -> torch.Tensor:
+    """[batch_size, C]: the maximum or the average of each sample's rows, or 0 if it has none."""
+    output: torch.Tensor = _GlobalPool.apply(features, sites, is_max)
+    return output
