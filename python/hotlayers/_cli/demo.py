@@ -16,6 +16,7 @@ from hotlayers._cli.devices import best_device, describe, inference_dtype, timed
 from hotlayers._workloads.networks import detector_backbone
 from hotlayers._workloads.reference import TOLERANCE, relative_error, submanifold_conv
 from hotlayers._workloads.scans import Points, generate_scan, read_scan
+from hotlayers.spconv.utils import PointToVoxel
 
 STAGES = {
     "stem": slice(0, 3),
@@ -26,6 +27,7 @@ STAGES = {
 }
 MIN_EXTENT = 41
 """A grid must be this deep to survive the backbone's four strides."""
+MAX_POINTS_PER_VOXEL = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,14 +49,15 @@ def voxelize(points: Points, size: float, device: torch.device) -> spconv.Sparse
             f"the scan spans {scaled.max():.3g} voxels of {size}, expected under a million. "
             "Remove its outliers, or raise --voxel-size"
         )
-    places = torch.from_numpy(scaled).flip(1).to(device)
-    cells, voxel_of_point, counts = places.long().unique(
-        dim=0, return_inverse=True, return_counts=True
-    )
-    shape = (cells.amax(0) + 1).clamp(min=MIN_EXTENT).tolist()
-    within = places.new_zeros(cells.shape).index_add_(0, voxel_of_point, places.frac())
+    # Voxels hold float32, which is too coarse for map coordinates, but not for a place in a voxel.
+    columns = torch.from_numpy(np.column_stack([scaled, scaled[:, ::-1] % 1])).to(device)
+    bounds = [0, 0, 0, *np.floor(scaled.max(0)) + 1]
+    to_voxels = PointToVoxel([1, 1, 1], bounds, 6, len(points), MAX_POINTS_PER_VOXEL, device)
+    voxels, cells, counts = to_voxels(columns)
+    shape = [max(extent, MIN_EXTENT) for extent in to_voxels.grid_size]
+    within = voxels[..., 3:].sum(1)
     features = torch.column_stack([within / counts[:, None], cells[:, 0] / shape[0], counts.log()])
-    indices = torch.nn.functional.pad(cells, (1, 0)).int()
+    indices = torch.nn.functional.pad(cells, (1, 0))
     return spconv.SparseConvTensor(features.to(inference_dtype(device)), indices, shape, 1)
 
 
