@@ -10,9 +10,8 @@ from hotlayers._sparse.maps import Sites
 
 class _GlobalPool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, features: torch.Tensor, sites: Sites, is_max: bool) -> torch.Tensor:
+    def forward(ctx: Any, features: torch.Tensor, sites: Sites, is_max: bool) -> Any:
         ctx.options = sites.spatial_shape, is_max
-        output: torch.Tensor
         output, sources, status = ops.sparse_global_pool(
             features, sites.indices, sites.count, sites.is_sorted, sites.batch_size, *ctx.options
         )
