@@ -54,7 +54,8 @@ TensorView weight_of(const Tensor& weight, int64_t layout) {
   const int first_axis = static_cast<Layout>(layout) == Layout::kKernelFirst ? 0 : 1;
   const int64_t taps = std::accumulate(shape.begin() + first_axis, shape.end() - 2 + first_axis,
                                        int64_t{1}, std::multiplies{});
-  view.shape = first_axis == 0 ? Dims{taps, shape[last - 1], shape[last]} : Dims{taps, shape[last], shape[0]};
+  view.shape = first_axis == 0 ? Dims{taps, shape[last - 1], shape[last]}
+                               : Dims{taps, shape[last], shape[0]};
   view.strides = static_cast<Layout>(layout) == Layout::kOutputsFirst
                      ? Dims{shape[last], 1, taps * shape[last]}
                      : contiguous_strides(view.shape);
@@ -132,10 +133,12 @@ Tensor sparse_conv_op(const Tensor& features, const Tensor& weight, int64_t layo
 }
 
 /// Without `reversed`, the map is symmetric. Without `bias`, its gradient is not wanted.
-Gradients sparse_conv_backward_op(
-    const Tensor& output_grad, const Tensor& features, const Tensor& weight, int64_t layout,
-    const std::optional<Tensor>& bias, const Tensor& map, const std::optional<Tensor>& reversed,
-    bool distinct, int64_t groups, bool wants_features, bool wants_weight, int64_t flags) {
+Gradients sparse_conv_backward_op(const Tensor& output_grad, const Tensor& features,
+                                  const Tensor& weight, int64_t layout,
+                                  const std::optional<Tensor>& bias, const Tensor& map,
+                                  const std::optional<Tensor>& reversed, bool distinct,
+                                  int64_t groups, bool wants_features, bool wants_weight,
+                                  int64_t flags) {
   Call call("sparse_conv: features", features, flags);
   const TensorView taps = weight_of(weight, layout);
   const SparseMapShape shape{features.size(0), output_grad.size(0), taps.shape[0]};
@@ -196,13 +199,15 @@ STABLE_TORCH_LIBRARY_FRAGMENT(hotlayers, m) {
       "sparse_map(Tensor input, Tensor? input_count, bool sorted, Tensor output,"
       " Tensor? output_count, bool output_sorted, int[] geometry, int taps) -> (Tensor, Tensor)");
   m.def(
-      "sparse_conv(Tensor features, Tensor weight, int layout, Tensor? bias, Tensor map, int output_rows,"
+      "sparse_conv(Tensor features, Tensor weight, int layout, Tensor? bias, Tensor map, int "
+      "output_rows,"
       " int groups, int flags) -> Tensor");
   m.def(
       "reverse_sparse_map(Tensor map, int[] geometry, int input_rows, int output_rows, int taps,"
       " bool distinct) -> Tensor");
   m.def(
-      "sparse_conv_backward(Tensor output_grad, Tensor features, Tensor weight, int layout, Tensor? bias,"
+      "sparse_conv_backward(Tensor output_grad, Tensor features, Tensor weight, int layout, "
+      "Tensor? bias,"
       " Tensor map, Tensor? reversed, bool distinct, int groups, bool wants_features,"
       " bool wants_weight, int flags) -> (Tensor?, Tensor?, Tensor?)");
   m.def(

@@ -41,7 +41,9 @@ def _forward(
     groups: int,
 ) -> Any:
     storage, rows = sparse_map.storage, sparse_map.output.rows
-    return ops.sparse_conv(features, weight, layout, bias, storage, rows, groups, flags(features.dtype))
+    return ops.sparse_conv(
+        features, weight, layout, bias, storage, rows, groups, flags(features.dtype)
+    )
 
 
 class _Convolution(torch.autograd.Function):

@@ -46,7 +46,6 @@ std::vector<WeightGradPlan> candidate_plans(const ConvProblem& problem, const De
 }
 
 WeightGradPlan plan_weight_grad(const ConvProblem& problem, const DeviceFacts& device) {
-  if (const char* e = getenv("HL_WG")) return candidate_plans(problem, device).at(atoi(e));  // TEMP
   // Each tile gathers its share of both rows again, and a gather has a fixed cost. wgmma takes
   // three quarters of the time. Of equals, the first in the table wins.
   return std::ranges::min(candidate_plans(problem, device), {}, [&](const WeightGradPlan& plan) {

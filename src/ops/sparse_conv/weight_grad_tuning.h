@@ -52,9 +52,7 @@ inline constexpr auto kWeightGradConfigs = std::to_array<WeightGradConfig>({
     {96, 2, 2, 1, 32, 4, 3},
     {128, 2, 4, 1, 32, 4, 2},
     {64, 4, 1, 1, 32, 4, 4, 2, true},
-    {64, 4, 1, 1, 64, 5, 2, 2, true},
     {128, 4, 1, 1, 32, 5, 2, 2, true},
-    {128, 4, 1, 1, 32, 3, 3, 2, true},
 });
 
 std::ostream& operator<<(std::ostream& out, const WeightGradConfig& config);

@@ -19,8 +19,8 @@ class SlotOrder {
   /// Rows past the count sort last.
   static constexpr uint32_t kUnused = UINT32_MAX;
 
-  /// A device-wide sort is ten launches, which cost a small map more than they can save it. So up to
-  /// this many rows, each block sorts a chunk by itself.
+  /// A device-wide sort is ten launches, which cost a small map more than they can save it. So up
+  /// to this many rows, each block sorts a chunk by itself.
   static constexpr int kMaxLocalRows = 1 << 17;
   static constexpr int kLocalChunkRows = 8192;
 

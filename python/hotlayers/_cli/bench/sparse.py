@@ -13,7 +13,14 @@ import torch
 
 from hotlayers import spconv
 from hotlayers._cli.bench import sparse_recorded as recorded
-from hotlayers._cli.bench.cases import Call, Case, in_new_process, kernel_time, peak_memory, wall_time
+from hotlayers._cli.bench.cases import (
+    Call,
+    Case,
+    in_new_process,
+    kernel_time,
+    peak_memory,
+    wall_time,
+)
 from hotlayers._cli.devices import inference_dtype, timed
 from hotlayers._sparse.geometry import Kind, Window
 from hotlayers._sparse.maps import Sites, build_map
@@ -145,7 +152,9 @@ def _network_cases(bench: Bench, scans: Path | None, libraries: list[str]) -> It
         ("Network, training", True, wall_time, "µs", recorded.NETWORK_TRAINING),
     ]
     if bench.device.type == "cuda":
-        groups.append(("Network, peak training memory", True, peak_memory, "MiB", recorded.NETWORK_PEAK_MIB))
+        groups.append(
+            ("Network, peak training memory", True, peak_memory, "MiB", recorded.NETWORK_PEAK_MIB)
+        )
     for (group, training, measure, unit, records), run in itertools.product(groups, runs):
         prepare = functools.partial(bench.network, *run, training, 4 if training else 1)
         yield Case(group, ", ".join(run), libraries, prepare, measure, records.get(run), unit)
@@ -156,7 +165,14 @@ def _network_cases(bench: Bench, scans: Path | None, libraries: list[str]) -> It
     for (_, _, measure, unit, _), batch_size in itertools.product(groups[1:], (4, 40)):
         prepare = functools.partial(bench.network, *run, True, batch_size)
         name = f"{', '.join(run)}, batch {batch_size}"
-        yield Case(f"Growth of training {'time' if measure is wall_time else 'memory'}", name, ours, prepare, measure, unit=unit)
+        yield Case(
+            f"Growth of training {'time' if measure is wall_time else 'memory'}",
+            name,
+            ours,
+            prepare,
+            measure,
+            unit=unit,
+        )
     call = functools.partial(first_call, run[1], scans)
     yield Case("First call", ", ".join(run), ours, lambda _: call, in_new_process, unit="ms")
 
@@ -168,7 +184,10 @@ def _layer_cases(bench: Bench, scans: Path | None, libraries: list[str]) -> Iter
         ("Layer, forward and both gradients", bench.layer_training, recorded.LAYER_TRAINING),
     ]:
         for scene, channels in itertools.product(scenes, (16, 32, 64, 128, 256)):
-            name, prepare = f"{scene}, {channels} channels", functools.partial(layer, scene, channels)
+            name, prepare = (
+                f"{scene}, {channels} channels",
+                functools.partial(layer, scene, channels),
+            )
             yield Case(group, name, libraries, prepare, kernel_time, records.get((scene, channels)))
     for scene, kind, batch_size in itertools.product(scenes, WINDOWS, (1, 4)):
         name = f"{scene}, batch {batch_size}, {kind}"
@@ -178,7 +197,9 @@ def _layer_cases(bench: Bench, scans: Path | None, libraries: list[str]) -> Iter
 
 def cases(device: torch.device, scans: Path | None) -> Iterator[Case]:
     if scans is None:
-        print("Without --scans, the scene is generated and no recorded time applies.", file=sys.stderr)
+        print(
+            "Without --scans, the scene is generated and no recorded time applies.", file=sys.stderr
+        )
     elif missing := [name for name in SCAN_FILES.values() if not (scans / name).is_file()]:
         raise ValueError(f"--scans: {scans} lacks {', '.join(missing)}")
     libraries = [name for name, path in MODULES.items() if find_spec(path.split(".")[0])]
