@@ -167,7 +167,9 @@ def assert_takes_the_arguments(ours, theirs):
         if wanted.name == FUSED_ACTIVATION:
             break
         assert mine[place].name == wanted.name
-        if wanted.default is not wanted.empty:
+        if isinstance(wanted.default, torch.device):
+            assert torch.device(mine[place].default).type == wanted.default.type
+        elif wanted.default is not wanted.empty:
             assert mine[place].default == wanted.default, wanted.name
 
 
