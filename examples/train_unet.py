@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from hotlayers import spconv
-from hotlayers._workloads.networks import SegmentationUNet
-from hotlayers._workloads.scans import GENERATED_CLASSES, generate_scan
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from rich.progress import Progress, TextColumn
 from torch import nn
+
+from hotlayers import spconv
+from hotlayers._workloads.networks import SegmentationUNet
+from hotlayers._workloads.scans import GENERATED_CLASSES, generate_scan
 
 VOXEL_SIZE = 0.2
 REACH = 51.2

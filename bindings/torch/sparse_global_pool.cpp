@@ -14,8 +14,8 @@ namespace {
 
 SparseGlobalPool pool_of(bool is_max, int64_t batch_size, const std::vector<int64_t>& spatial_shape,
                          const SparseSites& sites, const Tensor& sources) {
-  return {is_max ? SparseGlobalPool::Kind::kMax : SparseGlobalPool::Kind::kAverage, batch_size,
-          Dims(spatial_shape), sites, view_of("sparse_global_pool: sources", sources)};
+  return {is_max ? Pooling::kMax : Pooling::kAverage, batch_size, Dims(spatial_shape), sites,
+          view_of("sparse_global_pool: sources", sources)};
 }
 
 std::tuple<Tensor, Tensor, Tensor> forward_op(const Tensor& features, const Tensor& indices,

@@ -3,6 +3,7 @@
 #include <hotlayers/context.h>
 #include <hotlayers/export.h>
 #include <hotlayers/sparse_map.h>
+#include <hotlayers/sparse_pool.h>
 #include <hotlayers/tensor.h>
 
 #include <cstddef>
@@ -12,13 +13,8 @@ namespace hotlayers {
 /// Reduces the rows of each sample, which may come in any order, to one. A sample without rows
 /// gives 0. Every row counts, whether or not it shares its cell. Views may have any strides.
 struct SparseGlobalPool {
-  enum class Kind {
-    /// A NaN is the greatest value. Of tied rows, the first gets the gradient.
-    kMax,
-    kAverage,
-  };
-
-  Kind kind = Kind::kMax;
+  /// For kMax, a NaN is the greatest value, and of tied rows the first gets the gradient.
+  Pooling pooling = Pooling::kMax;
   int64_t batch_size = 1;
   Dims spatial_shape;
   SparseSites sites;
@@ -39,7 +35,7 @@ HOTLAYERS_API size_t sparse_global_pool_workspace(const Context& context,
 
 /// Rows outside the grid or past the count get zeros. It needs no workspace.
 HOTLAYERS_API void sparse_global_pool_backward(const Context& context, const SparseGlobalPool& pool,
-                                               const ConstTensorView& output_gradient,
-                                               const TensorView& features_gradient);
+                                               const ConstTensorView& output_grad,
+                                               const TensorView& features_grad);
 
 }  // namespace hotlayers

@@ -8,8 +8,7 @@ namespace {
 class SparseGlobalPoolTest : public SparseTest {
  protected:
   /// The second sample is empty, the fourth row is outside the batch, and the last is spare.
-  void expect(SparseGlobalPool::Kind kind, DType dtype, const Values& pooled,
-              const Values& gradient) {
+  void expect(Pooling kind, DType dtype, const Values& pooled, const Values& gradient) {
     const Tensor indices(device(), DType::kInt32, {5, 2}, {2, 0, 0, 1, 2, 1, 3, 0, 0, 0});
     const Tensor count(device(), DType::kInt32, {1}, {4});
     const Tensor features(device(), dtype, {5, 2}, {-1, 4, -2, -3, -5, 4, 9, 9, 9, 9});
@@ -32,7 +31,7 @@ class SparseGlobalPoolTest : public SparseTest {
 HOTLAYERS_ON_BACKENDS(SparseGlobalPoolTest);
 
 TEST_P(SparseGlobalPoolTest, ForwardAndBackward) {
-  using enum SparseGlobalPool::Kind;
+  using enum Pooling;
   for (const DType dtype : kFloatTypes) {
     expect(kMax, dtype, {-2, -3, 0, 0, -1, 4}, {6, 8, 1, 2, 0, 0, 0, 0, 0, 0});
     expect(kAverage, dtype, {-2, -3, 0, 0, -3, 4}, {3, 4, 1, 2, 3, 4, 0, 0, 0, 0});

@@ -1,10 +1,11 @@
 import os
 from pathlib import Path
 
-import hotlayers
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+import hotlayers
 
 settings.register_profile(
     "seeded",

@@ -4,6 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
+
 from hotlayers import spconv
 
 TOLERANCE = {torch.float16: 6e-4, torch.bfloat16: 5e-3, torch.float32: 2e-6, torch.float64: 1e-13}

@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 import torch
+
 from hotlayers._cli import main
 from hotlayers._cli.bench import sparse
 from hotlayers._cli.bench.cases import Recorded, Result

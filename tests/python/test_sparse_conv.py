@@ -1,10 +1,8 @@
 """Convolutions and their gradients, against dense convolution."""
 
-import hotlayers
 import pytest
 import torch
 import torch.nn.functional as F
-from hotlayers import spconv
 from hypothesis import given
 from hypothesis import strategies as st
 from sparse_oracle import (
@@ -17,6 +15,9 @@ from sparse_oracle import (
     random_input,
     to_grid,
 )
+
+import hotlayers
+from hotlayers import spconv
 
 
 @st.composite

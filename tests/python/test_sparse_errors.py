@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from sparse_oracle import assert_matches_dense, random_input
+
 from hotlayers import spconv
 from hotlayers.functional import sparse_conv
-from sparse_oracle import assert_matches_dense, random_input
 
 
 @pytest.mark.parametrize(

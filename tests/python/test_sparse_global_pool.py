@@ -2,13 +2,14 @@
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sparse_oracle import TOLERANCE, assert_close, random_input
+
 from hotlayers import spconv
 from hotlayers._sparse.dense import from_dense
 from hotlayers._sparse.global_pool import global_pool
 from hotlayers.spconv.global_pool import SparseGlobalAvgPool, SparseGlobalMaxPool
-from hypothesis import given
-from hypothesis import strategies as st
-from sparse_oracle import TOLERANCE, assert_close, random_input
 
 POOLS = [SparseGlobalMaxPool(), SparseGlobalAvgPool()]
 

@@ -4,13 +4,14 @@ import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
-import hotlayers
 import pytest
 import torch
 import torch.nn.functional as F
-from hotlayers import spconv
-from hotlayers._workloads.networks import detector_backbone
 from sparse_oracle import assert_close, assert_matches_dense, dense_conv, random_input
+
+import hotlayers
+from hotlayers import spconv
+from hotlayers._workloads.networks import SegmentationUNet, detector_backbone
 
 SHAPE = [41, 24, 24]
 
@@ -51,6 +52,10 @@ def test_indices_edited_in_place_are_noticed(device, mode):
         y = down(random_input([8, 8, 8], 200, 4, device))
         y.indices[:, 1] = 3 - y.indices[:, 1]
         assert_matches_dense(layer, y)
+        y = layer(random_input([8, 8, 8], 200, 4, device))
+        y.indices[3, 1] = 8
+        with pytest.raises(ValueError, match="row 3"):
+            layer(y)
 
 
 def test_pickle_and_deepcopy(device):
@@ -81,13 +86,40 @@ def test_fixed_shapes_give_the_eager_result(device):
     assert_same_rows(network(padded(x, 600)), network(x))
 
 
-def test_fixed_shapes_report_problems_on_check(device):
-    network, x = detector(device), random_input(SHAPE, 400, 5, device)
-    with pytest.raises(ValueError, match="max_rows is 500, but a layer needs"):
-        network(padded(x, 600, max_rows=500)).check()
+@pytest.mark.parametrize("make", [detector_backbone, lambda sp: SegmentationUNet(sp, cin=5)])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_fixed_shapes_report_problems_on_check(device, make, mode):
+    network, x = make(spconv).to(device).eval(), random_input(SHAPE, 40, 5, device)
+    with mode(), pytest.raises(ValueError, match="max_rows is 20, but a layer needs"):
+        network(padded(x, 600, max_rows=20)).check()
     x.indices[7, 1] = 41
-    with pytest.raises(ValueError, match="row 7 of indices"):
+    with mode(), pytest.raises(ValueError, match="row 7 of indices"):
         network(padded(x, 600)).check()
+
+
+def test_the_operator_passes_opcheck(device):
+    layer, x = (
+        spconv.SubMConv3d(4, 6, 3, indice_key="a").to(device),
+        random_input([8, 8, 8], 50, 4, device),
+    )
+    storage = layer(x).indice_dict["a"].storage
+    args = (x.features, layer.weight.detach(), 1, layer.bias.detach(), storage, 50, 1, 0)
+    results = torch.library.opcheck(torch.ops.hotlayers.sparse_conv.default, args)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_torch_compile_gives_the_eager_result(device):
+    layers = (spconv.SubMConv3d(4, 4, 3), torch.nn.ReLU(), spconv.SparseConv3d(4, 4, 2, 2))
+    network = spconv.SparseSequential(*layers, spconv.SparseMaxPool3d(2), spconv.ToDense()).to(
+        device
+    )
+    compiled = torch.compile(network, backend="aot_eager")
+    for rows in 50, 70:
+        x = random_input([8, 8, 8], rows, 4, device)
+        results = [each(x) for each in (compiled, network)]
+        gradients = [torch.autograd.grad(y.sum(), layers[0].weight)[0] for y in results]
+        assert torch.equal(*results)
+        assert torch.equal(*gradients)
 
 
 @pytest.mark.gpu

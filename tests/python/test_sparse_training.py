@@ -1,11 +1,8 @@
 """Gradients in hard cases, inverse convolution, and pooling."""
 
-import hotlayers
 import pytest
 import torch
 import torch.nn.functional as F
-from hotlayers import spconv
-from hotlayers.spconv import conv, pool
 from hypothesis import given
 from hypothesis import strategies as st
 from sparse_oracle import (
@@ -23,6 +20,10 @@ from sparse_oracle import (
 )
 from torch.autograd import gradcheck
 from torch.func import functional_call
+
+import hotlayers
+from hotlayers import spconv
+from hotlayers.spconv import conv, pool
 
 LAYERS = {
     "submanifold": lambda: [conv.SubMConv2d(2, 3, 3)],

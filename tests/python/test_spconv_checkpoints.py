@@ -1,10 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hotlayers import spconv
-from hotlayers.spconv import convert_spconv1_state_dict
 from sparse_oracle import assert_close, at_sites, random_input, to_grid
 from torch import nn
+
+from hotlayers import spconv
+from hotlayers.spconv import convert_spconv1_state_dict
 
 
 @pytest.mark.parametrize(

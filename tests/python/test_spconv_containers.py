@@ -5,10 +5,11 @@ import pickle
 
 import pytest
 import torch
-from hotlayers import spconv
-from hotlayers.spconv.functional import sparse_add
 from sparse_oracle import assert_close, random_input, to_grid
 from torch import nn
+
+from hotlayers import spconv
+from hotlayers.spconv.functional import sparse_add
 
 
 def test_row_arithmetic(device):

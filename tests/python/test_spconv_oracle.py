@@ -5,11 +5,12 @@ import inspect
 
 import pytest
 import torch
+from sparse_oracle import assert_close, random_input
+
 from hotlayers import spconv
 from hotlayers._workloads.networks import SegmentationUNet, detector_backbone
 from hotlayers._workloads.reference import relative_error
 from hotlayers._workloads.scenes import load_scene
-from sparse_oracle import assert_close, random_input
 
 real = pytest.importorskip("spconv.pytorch")
 

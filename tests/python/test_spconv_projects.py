@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from hotlayers import spconv
 from sparse_oracle import assert_matches_dense, random_input
 from torch import nn
+
+from hotlayers import spconv
 
 
 def test_openpcdet_merges_scales_by_editing_tensors(device):

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from hotlayers import spconv
 from sparse_oracle import assert_close, random_input
 from torch import nn
+
+from hotlayers import spconv
 
 PROCESSES = 2
 

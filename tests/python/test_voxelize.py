@@ -5,10 +5,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from hotlayers._cli import demo
-from hotlayers.spconv import utils
 from hypothesis import given
 from hypothesis import strategies as st
+
+from hotlayers._cli import demo
+from hotlayers.spconv import utils
 
 GRID = {"vsize_xyz": [0.1, 0.2, 0.4], "coors_range_xyz": [0, -1, -2, 1, 1, 2]}
 OPTIONS = GRID | {"num_point_features": 4, "max_num_voxels": 50, "max_num_points_per_voxel": 3}

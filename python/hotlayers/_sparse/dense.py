@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from hotlayers._native import ops
-from hotlayers._sparse.checks import raise_on_invalid_rows
 from hotlayers._sparse.maps import Sites
 
 
@@ -33,7 +32,7 @@ class _Scatter(torch.autograd.Function):
         shape.insert(1 if channels_first else len(shape), features.shape[1])
         dense = features.new_zeros(shape)
         view = dense.movedim(1, -1) if channels_first else dense
-        raise_on_invalid_rows(sites, ops.scatter_to_dense(features, view, *_operands(sites)))
+        sites.check_once(ops.scatter_to_dense(features, view, *_operands(sites)))
         _remember(ctx, sites, channels_first)
         return dense
 

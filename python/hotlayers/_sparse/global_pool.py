@@ -4,7 +4,6 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from hotlayers._native import ops
-from hotlayers._sparse.checks import raise_on_invalid_rows
 from hotlayers._sparse.maps import Sites
 
 
@@ -15,7 +14,7 @@ class _GlobalPool(torch.autograd.Function):
         output, sources, status = ops.sparse_global_pool(
             features, sites.indices, sites.count, sites.is_sorted, sites.batch_size, *ctx.options
         )
-        raise_on_invalid_rows(sites, status)
+        sites.check_once(status)
         ctx.save_for_backward(sources, sites.indices, sites.count)
         return output
 

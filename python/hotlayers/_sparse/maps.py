@@ -1,7 +1,8 @@
 """Sets of sites, and the maps between them."""
 
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +12,31 @@ from hotlayers._sparse.geometry import Kind, Window, output_shape
 
 def _version(indices: torch.Tensor) -> int | None:
     return None if indices.is_inference() else indices._version
+
+
+class Status(NamedTuple):
+    """A SparseStatus on the device, with the sites that it is about."""
+
+    values: torch.Tensor
+    indices: torch.Tensor
+    spatial_shape: tuple[int, ...]
+    batch_size: int
+
+    def read(self) -> tuple[int, bool]:
+        """Waits for the device, and raises on what it reports.
+
+        Returns the output's rows, and whether any two share a cell.
+        """
+        rows, rows_needed, invalid_row, duplicate_row = self.values.tolist()
+        if invalid_row >= 0:
+            raise ValueError(
+                f"sparse_map: row {invalid_row} of indices is "
+                f"{self.indices[invalid_row].tolist()}, expected a cell within batch_size "
+                f"{self.batch_size} and spatial_shape {list(self.spatial_shape)}"
+            )
+        if rows_needed > rows:
+            raise ValueError(f"sparse_map: max_rows is {rows}, but a layer needs {rows_needed}")
+        return rows, duplicate_row >= 0
 
 
 @dataclass(slots=True, eq=False)
@@ -29,8 +55,8 @@ class Sites:
     is_distinct: bool = False
     """No two rows share a cell. False may also mean that nobody has looked."""
     has_duplicates: bool = False
-    unread: tuple["Status", ...] = ()
-    """With fixed shapes, the reports of the calls that led here."""
+    unread: list[Status] = field(default_factory=list)
+    """With fixed shapes, what calls have reported. All sites made from these share the list."""
     rows: int = field(init=False)
     version: int | None = field(init=False)
 
@@ -51,31 +77,25 @@ class Sites:
         )
 
     def describes(self, indices: torch.Tensor) -> bool:
-        return indices is self.indices and _version(indices) == self.version
+        """An inference tensor does not show edits, so only its unread reports are worth keeping."""
+        if indices is not self.indices:
+            return False
+        return bool(self.unread) if self.version is None else indices._version == self.version
 
+    def report(self, values: torch.Tensor) -> tuple[int, bool] | None:
+        """Reads a call's status, or with fixed shapes keeps it for later."""
+        status = Status(values, self.indices, self.spatial_shape, self.batch_size)
+        result = None
+        if self.has_fixed_shapes:
+            self.unread.append(status)
+        else:
+            result = status.read()
+        self.is_checked = True
+        return result
 
-@dataclass(slots=True, eq=False)
-class Status:
-    """A SparseStatus on the device, with the sites that it is about."""
-
-    values: torch.Tensor
-    sites: Sites
-
-    def read(self) -> tuple[int, bool]:
-        """Waits for the device, and raises on what it reports.
-
-        Returns the output's rows, and whether any two share a cell.
-        """
-        rows, rows_needed, invalid_row, duplicate_row = self.values.tolist()
-        if invalid_row >= 0:
-            raise ValueError(
-                f"sparse_map: row {invalid_row} of indices is "
-                f"{self.sites.indices[invalid_row].tolist()}, expected a cell within batch_size "
-                f"{self.sites.batch_size} and spatial_shape {list(self.sites.spatial_shape)}"
-            )
-        if rows_needed > rows:
-            raise ValueError(f"sparse_map: max_rows is {rows}, but a layer needs {rows_needed}")
-        return rows, duplicate_row >= 0
+    def check_once(self, values: torch.Tensor) -> None:
+        if not self.is_checked:
+            self.report(values)
 
 
 @dataclass(slots=True, eq=False)
@@ -136,28 +156,25 @@ def _find_output_sites(sites: Sites, geometry: tuple[int, ...]) -> Sites:
     shape, fixed = output_shape(geometry), sites.has_fixed_shapes
     max_rows = sites.max_rows if fixed and sites.max_rows is not None else sys.maxsize
     indices, values = ops.find_output_sites(sites.indices, sites.count, geometry, max_rows)
-    status = Status(values, sites)
-    count, unread = None, sites.unread
-    if fixed:
-        count, unread = values[:1], (*unread, status)
-    else:
-        rows, _ = status.read()
-        sites.is_checked = True
+    count = values[:1] if fixed else None
+    if report := sites.report(values):
         # A copy frees the spare rows, and a normal tensor shows whether it was edited since.
         with torch.inference_mode(False):
-            indices = indices[:rows].clone()
+            indices = indices[: report[0]].clone()
     known = {"is_sorted": True, "is_checked": True, "is_distinct": True}
-    return Sites(indices, shape, sites.batch_size, count, sites.max_rows, unread=unread, **known)
+    return Sites(
+        indices, shape, sites.batch_size, count, sites.max_rows, unread=sites.unread, **known
+    )
 
 
-def _search(input: Sites, output: Sites, window: Window) -> tuple[torch.Tensor, Status]:
-    storage, values = ops.sparse_map(
+def _search(input: Sites, output: Sites, window: Window) -> Any:
+    """The map's storage, and its status."""
+    return ops.sparse_map(
         *(input.indices, input.count, input.is_sorted),
         *(output.indices, output.count, output.is_sorted),
         window.over(input.batch_size, input.spatial_shape),
         window.taps,
     )
-    return storage, Status(values, input)
 
 
 def build_map(sites: Sites, window: Window) -> SparseMap:
@@ -167,13 +184,8 @@ def build_map(sites: Sites, window: Window) -> SparseMap:
         return SparseMap(window, sites, output, _search(sites, output, window)[0])
 
     storage, status = _search(sites, sites, window)
-    learns_of_duplicates = window.taps > 1 and not (sites.is_distinct or sites.has_duplicates)
-    if sites.has_fixed_shapes:
-        if not sites.is_checked:
-            sites = replace(sites, is_checked=True, unread=(*sites.unread, status))
-    elif learns_of_duplicates or not sites.is_checked:
-        _, has_duplicates = status.read()
-        sites.is_checked = True
-        if learns_of_duplicates:
-            sites.has_duplicates, sites.is_distinct = has_duplicates, not has_duplicates
+    if window.taps == 1 or sites.is_distinct or sites.has_duplicates:
+        sites.check_once(status)
+    elif report := sites.report(status):
+        sites.has_duplicates, sites.is_distinct = report[1], not report[1]
     return SparseMap(window, sites, sites, storage)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 import torch
 
 from hotlayers._native import ops
+from hotlayers._sparse.eager import eager
 
 
 class Voxels(NamedTuple):
@@ -22,6 +23,7 @@ def grid_shape(voxel_size: Sequence[float], bounds: Sequence[float]) -> list[int
     return list(ops.voxel_grid_shape(voxel_size, bounds))
 
 
+@eager
 def voxelize(
     points: torch.Tensor,
     voxel_size: Sequence[float],

@@ -1,6 +1,7 @@
 import torch
 
 from hotlayers._sparse.convolution import Layout, convolve
+from hotlayers._sparse.eager import eager
 from hotlayers._sparse.geometry import Kind, PerAxis, Window, per_axis
 from hotlayers._sparse.maps import Sites, build_map
 
@@ -12,6 +13,7 @@ def _sites_of(tensor: torch.Tensor) -> Sites:
     return Sites(indices, tuple(spatial_shape), batch_size, is_sorted=ascend, is_distinct=ascend)
 
 
+@eager
 def sparse_conv(
     input: torch.Tensor,
     weight: torch.Tensor,

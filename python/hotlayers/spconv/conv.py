@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from hotlayers._sparse.convolution import Layout, convolve
+from hotlayers._sparse.eager import eager
 from hotlayers._sparse.geometry import Kind, PerAxis, Window, per_axis
 from hotlayers._sparse.maps import SparseMap
 from hotlayers.spconv._sliding import SlidingLayer
@@ -87,6 +88,7 @@ class SparseConvolution(SlidingLayer):
         bias = ", bias=False" if self.bias is None else ""
         return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}{groups}{bias}"
 
+    @eager
     def forward(
         self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
     ) -> SparseConvTensor:

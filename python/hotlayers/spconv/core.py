@@ -6,6 +6,7 @@ from typing import SupportsInt
 import torch
 
 from hotlayers._sparse.dense import from_dense, to_dense
+from hotlayers._sparse.eager import eager
 from hotlayers._sparse.maps import Sites, SparseMap
 
 
@@ -75,6 +76,7 @@ class SparseConvTensor:
         )
 
     @classmethod
+    @eager
     def from_dense(cls, x: torch.Tensor) -> "SparseConvTensor":
         """The cells of [N, *spatial, C] at which any channel is not zero, in ascending order."""
         features, sites = from_dense(x)
@@ -136,6 +138,7 @@ class SparseConvTensor:
         for status in self._current_sites().unread:
             status.read()
 
+    @eager
     def dense(self, channels_first: bool = True) -> torch.Tensor:
         """[N, C, *spatial], or [N, *spatial, C]."""
         return to_dense(self._features, self._current_sites(), channels_first)

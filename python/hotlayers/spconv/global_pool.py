@@ -1,5 +1,6 @@
 import torch
 
+from hotlayers._sparse.eager import eager
 from hotlayers._sparse.global_pool import global_pool
 from hotlayers.spconv.core import SparseConvTensor
 from hotlayers.spconv.modules import SparseModule
@@ -8,6 +9,7 @@ from hotlayers.spconv.modules import SparseModule
 class SparseGlobalMaxPool(SparseModule):
     """Each sample's maximum, as a dense [batch_size, C]. A sample without rows gives 0."""
 
+    @eager
     def forward(self, input: SparseConvTensor) -> torch.Tensor:
         return global_pool(input.features, input._current_sites(), is_max=True)
 
@@ -15,5 +17,6 @@ class SparseGlobalMaxPool(SparseModule):
 class SparseGlobalAvgPool(SparseModule):
     """Each sample's average, as a dense [batch_size, C]. A sample without rows gives 0."""
 
+    @eager
     def forward(self, input: SparseConvTensor) -> torch.Tensor:
         return global_pool(input.features, input._current_sites(), is_max=False)

@@ -1,6 +1,7 @@
 from collections.abc import Hashable
 from typing import ClassVar
 
+from hotlayers._sparse.eager import eager
 from hotlayers._sparse.geometry import PerAxis
 from hotlayers._sparse.pooling import pool
 from hotlayers.spconv._sliding import SlidingLayer
@@ -26,6 +27,7 @@ class _Pool(SlidingLayer):
         window = (kernel_size, kernel_size if stride is None else stride, padding, dilation)
         super().__init__(ndim, *window, indice_key, subm, algo, record_voxel_count, name)
 
+    @eager
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         output, sparse_map = self._slide(input)
         output.features = pool(input.features, sparse_map, self._is_max)

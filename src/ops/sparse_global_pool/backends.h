@@ -71,15 +71,14 @@ struct GlobalPool {
 
 void global_pool_cpu(const GlobalPool& pool, const ConstTensorView& features,
                      const TensorView& output, SparseStatus* status);
-void global_pool_backward_cpu(const GlobalPool& pool, const ConstTensorView& output_gradient,
-                              const TensorView& features_gradient);
+void global_pool_backward_cpu(const GlobalPool& pool, const ConstTensorView& output_grad,
+                              const TensorView& features_grad);
 
 size_t global_pool_cuda_workspace(const Context& context, const GlobalPool& pool, DType dtype);
 void global_pool_cuda(const Context& context, const GlobalPool& pool,
                       const ConstTensorView& features, const TensorView& output,
                       SparseStatus* status);
 void global_pool_backward_cuda(const Context& context, const GlobalPool& pool,
-                               const ConstTensorView& output_gradient,
-                               const TensorView& features_gradient);
+                               const ConstTensorView& output_grad, const TensorView& features_grad);
 
 }  // namespace hotlayers::sparse

@@ -54,11 +54,11 @@ void global_pool_cpu(const GlobalPool& pool, const ConstTensorView& features,
   });
 }
 
-void global_pool_backward_cpu(const GlobalPool& pool, const ConstTensorView& output_gradient,
-                              const TensorView& features_gradient) {
-  cpu::dispatch_float(output_gradient.dtype, [&]<class T>(T) {
-    const Matrix<const T> pooled(output_gradient);
-    const Matrix<T> rows(features_gradient);
+void global_pool_backward_cpu(const GlobalPool& pool, const ConstTensorView& output_grad,
+                              const TensorView& features_grad) {
+  cpu::dispatch_float(output_grad.dtype, [&]<class T>(T) {
+    const Matrix<const T> pooled(output_grad);
+    const Matrix<T> rows(features_grad);
 #pragma omp parallel for
     for (int row = 0; row < pool.sites.capacity(); ++row) {
       pool.spread<cpu::Accumulator<T>>(pooled, rows, row);

@@ -14,7 +14,7 @@ sparse::GlobalPool checked_pool(const Check& check, const SparseGlobalPool& pool
       sparse::checked_sites(check, "indices", pool.sites, pool.spatial_shape.size());
   check.floats(name, rows, {sites.capacity(), Check::kAny});
   check.tensor("sources", pool.sources, {pool.batch_size, rows.shape[1]}, {DType::kInt32});
-  return {pool.kind == SparseGlobalPool::Kind::kMax, grid, sites, Matrix<int32_t>(pool.sources)};
+  return {pool.pooling == Pooling::kMax, grid, sites, Matrix<int32_t>(pool.sources)};
 }
 
 }  // namespace
@@ -51,20 +51,19 @@ void sparse_global_pool(const Context& context, const SparseGlobalPool& pool,
 }
 
 void sparse_global_pool_backward(const Context& context, const SparseGlobalPool& pool,
-                                 const ConstTensorView& output_gradient,
-                                 const TensorView& features_gradient) {
+                                 const ConstTensorView& output_grad,
+                                 const TensorView& features_grad) {
   const Check check("sparse_global_pool_backward", context);
-  const sparse::GlobalPool problem =
-      checked_pool(check, pool, "features_gradient", features_gradient);
-  check.tensor("output_gradient", output_gradient, pool.sources.shape, {features_gradient.dtype});
-  check.writable("features_gradient", features_gradient);
-  check.disjoint("features_gradient", features_gradient, "output_gradient", output_gradient);
+  const sparse::GlobalPool problem = checked_pool(check, pool, "features_grad", features_grad);
+  check.tensor("output_grad", output_grad, pool.sources.shape, {features_grad.dtype});
+  check.writable("features_grad", features_grad);
+  check.disjoint("features_grad", features_grad, "output_grad", output_grad);
   if constexpr (kHasCuda) {
     if (context.device.is_cuda()) {
-      return global_pool_backward_cuda(context, problem, output_gradient, features_gradient);
+      return global_pool_backward_cuda(context, problem, output_grad, features_grad);
     }
   }
-  global_pool_backward_cpu(problem, output_gradient, features_gradient);
+  global_pool_backward_cpu(problem, output_grad, features_grad);
 }
 
 }  // namespace hotlayers
