@@ -91,6 +91,19 @@ def test_a_dense_tensor_is_refused():
         spconv.SubMConv2d(4, 4, 3)(torch.ones(1, 4, 8, 8))
 
 
+@pytest.mark.parametrize(("name", "value"), [("indices", [[0, 0, 0]]), ("voxel_num", 5)])
+def test_what_must_be_a_tensor(name, value):
+    x = random_input([8, 8], 1, 4, "cpu")
+    setattr(x, name, value)
+    with pytest.raises(TypeError, match=f"{name} is a .* expected a tensor"):
+        spconv.SubMConv2d(4, 4, 3)(x)
+
+
+def test_a_layer_left_on_the_meta_device():
+    with pytest.raises(ValueError, match="weight is on meta, expected cpu"):
+        spconv.SubMConv2d(4, 4, 3, device="meta")(random_input([8, 8], 5, 4, "cpu"))
+
+
 def test_bad_functional_arguments():
     dense, weight = torch.ones(1, 4, 4, 2), torch.ones(3, 3, 2, 5)
     x = dense.to_sparse(3)

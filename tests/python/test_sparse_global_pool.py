@@ -77,7 +77,7 @@ def test_first_derivatives_are_right_and_second_ones_raise(device, pool):
     features = x.features.requires_grad_()
     assert torch.autograd.gradcheck(lambda each: pool(x.replace_feature(each)), features)
     (gradient,) = torch.autograd.grad(pool(x).square().sum(), features, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
+    with pytest.raises(RuntimeError, match="no second derivative"):
         gradient.sum().backward()
 
 

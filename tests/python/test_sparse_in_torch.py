@@ -90,11 +90,16 @@ def test_fixed_shapes_give_the_eager_result(device):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_fixed_shapes_report_problems_on_check(device, make, mode):
     network, x = make(spconv).to(device).eval(), random_input(SHAPE, 40, 5, device)
-    with mode(), pytest.raises(ValueError, match="max_rows is 20, but a layer needs"):
-        network(padded(x, 600, max_rows=20)).check()
+    with mode():
+        y = network(static := padded(x, 600, max_rows=20))
+        static.indices[:40] = x.indices  # As before a graph's replay.
+    with pytest.raises(ValueError, match="max_rows is 20, but a layer needs"):
+        y.check()
     x.indices[7, 1] = 41
     with mode(), pytest.raises(ValueError, match="row 7 of indices"):
         network(padded(x, 600)).check()
+    with pytest.raises(ValueError, match="row 7 of indices"):
+        padded(x, 600).check()
 
 
 def test_the_operator_passes_opcheck(device):

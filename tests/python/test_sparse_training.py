@@ -1,5 +1,7 @@
 """Gradients in hard cases, inverse convolution, and pooling."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -135,14 +137,45 @@ def test_indices_may_be_edited_before_the_backward_pass(device):
     assert torch.equal(torch.autograd.grad(y.features.sum(), x.features)[0], expected)
 
 
-@pytest.mark.parametrize("name", ["submanifold", "average"])
-def test_a_second_derivative_is_refused(name):
+@pytest.mark.parametrize(
+    ("make", "power"),
+    [
+        (lambda: conv.SubMConv2d(2, 3, 3), 1),
+        (lambda: conv.SubMConv2d(2, 3, 3), 2),
+        (lambda: pool.SparseAvgPool2d(2), 2),
+        (spconv.SparseGlobalAvgPool, 2),
+    ],
+)
+def test_a_gradient_penalty_is_refused(make, power):
+    layer, x = make(), random_input([5, 6], 20, 2, "cpu")
+    leaves = [x.features.requires_grad_(), *layer.parameters()]
+    y = layer(x)
+    loss = (getattr(y, "features", y) ** power).sum()
+    (gradient,) = torch.autograd.grad(loss, x.features, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(loss + gradient.square().sum(), leaves[-2:])
+
+
+@pytest.mark.parametrize(
+    "make", [conv.SparseConv2d, lambda *_, **key: pool.SparseAvgPool2d(2, **key)]
+)
+def test_a_map_is_freed_with_the_saved_tensors(make):
     x = random_input([5, 6], 20, 2, "cpu")
     x.features.requires_grad_()
-    y = LAYERS[name]()[0](x).features
-    (gradient,) = torch.autograd.grad(y.square().sum(), x.features, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        gradient.sum().backward()
+    y = make(2, 2, 2, indice_key="a")(x)
+    loss, storage = y.features.sum(), weakref.ref(y.indice_dict["a"].storage)
+    del y
+    loss.backward(retain_graph=True)
+    assert storage() is not None
+    loss.backward()
+    assert storage() is None
+
+
+def test_fixed_shapes_refuse_a_backward_pass():
+    x = random_input([5, 6], 20, 2, "cpu")
+    x.voxel_num = torch.tensor([10], dtype=torch.int32)
+    with pytest.raises(RuntimeError, match="are for inference"):
+        conv.SubMConv2d(2, 2, 3)(x).features.sum().backward()
 
 
 @st.composite

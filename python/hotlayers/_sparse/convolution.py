@@ -2,9 +2,9 @@ import enum
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from hotlayers._native import flags, ops
+from hotlayers._sparse.gradients import Gradients, first_order, take_map
 from hotlayers._sparse.maps import SparseMap
 
 
@@ -29,6 +29,12 @@ def _fake_sparse_conv(
     output_rows: int,
     *_: int,
 ) -> torch.Tensor:
+    # This also runs for real tensors if one of them is on the meta device.
+    for name, tensor in ("weight", weight), ("bias", bias):
+        if tensor is not None and tensor.device != features.device:
+            raise ValueError(
+                f"sparse_conv: {name} is on {tensor.device}, expected {features.device}"
+            )
     return features.new_empty(output_rows, weight.shape[-1 if layout == Layout.KERNEL_FIRST else 0])
 
 
@@ -54,10 +60,10 @@ class _Convolution(torch.autograd.Function):
         return _forward(*args)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, output_grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        features, weight, bias = ctx.saved_tensors
-        wanted, sparse_map = ctx.needs_input_grad, ctx.map
+    @first_order
+    def backward(ctx: Any, output_grad: torch.Tensor, *saved: Any) -> Gradients:
+        features, weight, bias = saved
+        wanted, sparse_map = ctx.needs_input_grad, take_map(ctx)
         needs_reversal = wanted[0] and not sparse_map.is_symmetric
         gradients = ops.sparse_conv_backward(
             *(output_grad, features, weight, ctx.layout, bias if wanted[2] else None),

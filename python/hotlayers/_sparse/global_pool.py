@@ -1,9 +1,9 @@
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from hotlayers._native import ops
+from hotlayers._sparse.gradients import Gradients, first_order
 from hotlayers._sparse.maps import Sites
 
 
@@ -19,9 +19,9 @@ class _GlobalPool(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        rows = ops.sparse_global_pool_backward(gradient, *ctx.saved_tensors, *ctx.options)
+    @first_order
+    def backward(ctx: Any, gradient: torch.Tensor, *saved: Any) -> Gradients:
+        rows = ops.sparse_global_pool_backward(gradient, *saved, *ctx.options)
         return rows, None, None
 
 

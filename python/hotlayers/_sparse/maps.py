@@ -10,10 +10,6 @@ from hotlayers._native import ops
 from hotlayers._sparse.geometry import Kind, Window, output_shape
 
 
-def _version(indices: torch.Tensor) -> int | None:
-    return None if indices.is_inference() else indices._version
-
-
 class Status(NamedTuple):
     """A SparseStatus on the device, with the sites that it is about."""
 
@@ -61,7 +57,11 @@ class Sites:
     version: int | None = field(init=False)
 
     def __post_init__(self) -> None:
-        self.version = _version(self.indices)
+        if not isinstance(self.indices, torch.Tensor):
+            raise TypeError(f"sparse_map: indices is a {type(self.indices)}, expected a tensor")
+        if self.count is not None and not isinstance(self.count, torch.Tensor):
+            raise TypeError(f"sparse_map: voxel_num is a {type(self.count)}, expected a tensor")
+        self.version = None if self.indices.is_inference() else self.indices._version
         columns = 1 + len(self.spatial_shape)
         if self.indices.ndim != 2 or self.indices.shape[1] != columns:
             raise ValueError(
@@ -77,10 +77,12 @@ class Sites:
         )
 
     def describes(self, indices: torch.Tensor) -> bool:
-        """An inference tensor does not show edits, so only its unread reports are worth keeping."""
-        if indices is not self.indices:
-            return False
-        return bool(self.unread) if self.version is None else indices._version == self.version
+        """An inference tensor does not show edits, so nothing is taken for known of one."""
+        return (
+            indices is self.indices
+            and self.version is not None
+            and self.version == indices._version
+        )
 
     def report(self, values: torch.Tensor) -> tuple[int, bool] | None:
         """Reads a call's status, or with fixed shapes keeps it for later."""
@@ -155,12 +157,11 @@ class SparseMap:
 def _find_output_sites(sites: Sites, geometry: tuple[int, ...]) -> Sites:
     shape, fixed = output_shape(geometry), sites.has_fixed_shapes
     max_rows = sites.max_rows if fixed and sites.max_rows is not None else sys.maxsize
-    indices, values = ops.find_output_sites(sites.indices, sites.count, geometry, max_rows)
+    with torch.inference_mode(False):  # A normal tensor shows whether it was edited since.
+        indices, values = ops.find_output_sites(sites.indices, sites.count, geometry, max_rows)
+        if report := sites.report(values):
+            indices = indices[: report[0]].clone()  # Frees the spare rows.
     count = values[:1] if fixed else None
-    if report := sites.report(values):
-        # A copy frees the spare rows, and a normal tensor shows whether it was edited since.
-        with torch.inference_mode(False):
-            indices = indices[: report[0]].clone()
     known = {"is_sorted": True, "is_checked": True, "is_distinct": True}
     return Sites(
         indices, shape, sites.batch_size, count, sites.max_rows, unread=sites.unread, **known

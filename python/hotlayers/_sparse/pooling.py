@@ -1,9 +1,9 @@
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from hotlayers._native import ops
+from hotlayers._sparse.gradients import Gradients, first_order, take_map
 from hotlayers._sparse.maps import SparseMap
 
 
@@ -17,12 +17,12 @@ class _Pooling(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, output_grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        sparse_map = ctx.map
+    @first_order
+    def backward(ctx: Any, output_grad: torch.Tensor, *saved: Any) -> Gradients:
+        sparse_map = take_map(ctx)
         maps = (sparse_map.storage, *sparse_map.reversed())
         shape = (sparse_map.input.rows, sparse_map.window.taps)
-        return ops.sparse_pool_backward(output_grad, *ctx.saved_tensors, *maps, *shape), None, None
+        return ops.sparse_pool_backward(output_grad, *saved, *maps, *shape), None, None
 
 
 def pool(features: torch.Tensor, sparse_map: SparseMap, is_max: bool) -> torch.Tensor:

@@ -7,7 +7,8 @@ import torch
 
 from hotlayers._sparse.dense import from_dense, to_dense
 from hotlayers._sparse.eager import eager
-from hotlayers._sparse.maps import Sites, SparseMap
+from hotlayers._sparse.geometry import Window
+from hotlayers._sparse.maps import Sites, SparseMap, build_map
 
 
 class ConvAlgo(enum.Enum):
@@ -135,7 +136,10 @@ class SparseConvTensor:
 
         It waits for the device, so call it after a graph's replay and not within the capture.
         """
-        for status in self._current_sites().unread:
+        sites = self._current_sites()
+        if not sites.unread:  # No layer has seen these coordinates.
+            build_map(sites, Window.pointwise(len(sites.spatial_shape)))
+        for status in sites.unread:
             status.read()
 
     @eager
@@ -154,7 +158,11 @@ class SparseConvTensor:
             and sites.count is self.voxel_num
         ):
             return sites
-        return Sites(self.indices, shape, int(self.batch_size), self.voxel_num, self.max_rows)
+        # Reports outlive an edit: refilling a graph's input is one.
+        unread = [] if sites is None else sites.unread
+        return Sites(
+            self.indices, shape, int(self.batch_size), self.voxel_num, self.max_rows, unread=unread
+        )
 
     def _moved_to(self, sites: Sites) -> "SparseConvTensor":
         result = self.replace_feature(self._features)

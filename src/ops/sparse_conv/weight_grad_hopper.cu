@@ -8,7 +8,8 @@ namespace hotlayers::sparse {
 namespace {
 
 /// The weight gradient's product on wgmma, which reads both operands transposed as they lie. It
-/// runs on while the threads gather the next step.
+/// runs on while the threads gather the next step. As in the forward kernel, no proxy fence stands
+/// between the copies and the products.
 template <class Math, class Shape>
 class WgmmaProduct {
  public:
