@@ -4,6 +4,9 @@ project(hotlayers VERSION 0.1.0 LANGUAGES CXX)
 option(HOTLAYERS_CUDA "Build the CUDA backend if there is a CUDA toolkit" ON)
 option(HOTLAYERS_TESTS "Build the C++ tests" OFF)
 option(HOTLAYERS_TORCH "Build the PyTorch operators" OFF)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  set(HOTLAYERS_CPU_ARCH x86-64-v3 CACHE STRING "The -march of the CPU backend")
+endif()
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -29,6 +32,10 @@ target_include_directories(hotlayers_private INTERFACE include src)
 target_compile_definitions(hotlayers_private INTERFACE
   HOTLAYERS_HAS_CUDA=$<BOOL:${HOTLAYERS_CUDA_BUILD}> EIGEN_DONT_PARALLELIZE)
 target_link_libraries(hotlayers_private INTERFACE Eigen3::Eigen OpenMP::OpenMP_CXX)
+if(HOTLAYERS_CPU_ARCH)
+  target_compile_options(hotlayers_private INTERFACE
+    "$<$<COMPILE_LANGUAGE:CXX>:-march=${HOTLAYERS_CPU_ARCH}>")
+endif()
 
 add_subdirectory(src)
 

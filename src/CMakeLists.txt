@@ -18,7 +18,7 @@ if(HOTLAYERS_CUDA_BUILD)
   set_target_properties(hotlayers_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 
   foreach(target hotlayers_cuda hotlayers_hopper)
-    target_link_libraries(${target} PUBLIC hotlayers_private CUDA::cudart_static)
+    target_link_libraries(${target} PUBLIC hotlayers_private CUDA::cudart_static ${CMAKE_DL_LIBS})
     target_include_directories(${target} SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
     target_compile_options(${target} PRIVATE
       "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")

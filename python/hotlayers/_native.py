@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -35,7 +35,15 @@ class _Operators:
 ops = _Operators()
 
 
-def flags(dtype: torch.dtype) -> int:
-    """The options of a call, as the bits that bindings/torch/views.cpp reads."""
-    tf32 = dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return tf32 | settings.portable << 1 | settings.autotune << 2
+def _allows_tf32(family: str) -> bool:
+    backend = torch.backends.cudnn.rnn if family == "rnn" else torch.backends.cuda.matmul
+    return bool(backend.fp32_precision == "tf32")
+
+
+def flags(dtype: torch.dtype, family: Literal["matmul", "rnn"] = "matmul") -> int:
+    """The options of a call, as the bits that bindings/torch/views.cpp reads.
+
+    `family` says which of torch's TF32 settings applies.
+    """
+    tf32 = dtype is torch.float32 and _allows_tf32(family)
+    return int(tf32) | int(settings.portable) << 1 | int(settings.autotune) << 2

@@ -44,6 +44,9 @@ class Check {
                 const ConstTensorView& other) const;
   void workspace(const Context& context, size_t bytes) const;
 
+  /// For an argument that lives elsewhere than the rest.
+  Check on(Device device) const { return {op_, {.device = device}, purpose_}; }
+
   bool runs() const { return purpose_ == Purpose::kRun; }
 
  private:

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <cuda/ptx>
 
+#include "gpu/async_copy.cuh"
+
 namespace hotlayers::gpu {
 
 /// An mbarrier in shared memory, for sm_90.
@@ -14,10 +16,30 @@ class Barrier {
   /// Arrives once this thread's earlier cp.async copies have landed.
   __device__ void arrive_after_copies() { cuda::ptx::cp_async_mbarrier_arrive_noinc(&state_); }
 
+  /// Arrives once asynchronous writes of this many bytes have landed. They may have begun already.
+  __device__ void arrive_after_bytes(uint32_t bytes) {
+    using namespace cuda::ptx;
+    mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, &state_, bytes);
+  }
+
+  /// Writes to another block of the cluster, where `to` is in this one. The bytes count on that
+  /// block's copy of this barrier.
+  __device__ void store_in_block(uint32_t block, const void* to, uint4 words) const {
+    asm volatile(
+        "{ .reg .b32 to, barrier;\n"
+        "  mapa.shared::cluster.u32 to, %0, %2;\n"
+        "  mapa.shared::cluster.u32 barrier, %1, %2;\n"
+        "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32\n"
+        "      [to], {%3, %4, %5, %6}, [barrier]; }" ::"r"(shared_address(to)),
+        "r"(shared_address(&state_)), "r"(block), "r"(words.x), "r"(words.y), "r"(words.z),
+        "r"(words.w)
+        : "memory");
+  }
+
   /// Starts a bulk copy into shared memory, and arrives once it has landed.
   __device__ void arrive_after_bulk_copy(void* to, const void* from, uint32_t bytes) {
     using namespace cuda::ptx;
-    mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, &state_, bytes);
+    arrive_after_bytes(bytes);
     cp_async_bulk(space_cluster, space_global, to, from, bytes, &state_);
   }
 

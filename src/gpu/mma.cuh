@@ -37,11 +37,12 @@ __device__ uint4 map_words(uint4 words, Function function) {
 struct Tf32Math {
   using Element = float;
 
+  __device__ static uint32_t round(uint32_t bits) {
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+    return bits;
+  }
+
   __device__ static void multiply_add(float (&c)[4], uint4 a, uint2 b) {
-    const auto round = [](uint32_t bits) {
-      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
-      return bits;
-    };
     truncating(c, map_words(a, round), map_words(b, round));
   }
 

@@ -12,6 +12,38 @@
 #include "gpu/runtime.cuh"
 
 namespace hotlayers {
+namespace {
+
+void set_limits(const void* kernel, const DeviceFacts& device) {
+  cudaFuncAttributes attributes;
+  gpu::check(cudaFuncGetAttributes(&attributes, kernel));
+  const int bytes = device.shared_bytes_per_block - attributes.sharedSizeBytes;
+  gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  if (device.architecture != 90) return;
+  gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+}
+
+__global__ void fills_a_multiprocessor() {}
+
+/// It depends on how many multiprocessors each of the chip's groups was left with.
+void count_resident_clusters(int index, DeviceFacts& facts) {
+  const gpu::DeviceGuard guard(index);
+  set_limits(reinterpret_cast<const void*>(fills_a_multiprocessor), facts);
+  for (int size = 2; size <= DeviceFacts::kMaxClusterSize; ++size) {
+    cudaLaunchAttribute cluster = gpu::residency_of({.cluster = size});
+    const cudaLaunchConfig_t config{
+        size,    gpu::kWarpSize, static_cast<size_t>(facts.shared_bytes_per_block),
+        nullptr, &cluster,       1};
+    int& count = facts.resident_clusters[size];
+    // A partitioned card refuses the larger sizes.
+    if (cudaOccupancyMaxActiveClusters(&count, fills_a_multiprocessor, &config) != cudaSuccess) {
+      cudaGetLastError();
+      count = 0;
+    }
+  }
+}
+
+}  // namespace
 
 const DeviceFacts& device_facts(int index) {
   static std::mutex mutex;
@@ -21,13 +53,14 @@ const DeviceFacts& device_facts(int index) {
 
   cudaDeviceProp properties;
   gpu::check(cudaGetDeviceProperties(&properties, index));
-  const DeviceFacts facts{properties.name, properties.major * 10 + properties.minor,
-                          properties.multiProcessorCount,
-                          static_cast<int>(properties.sharedMemPerBlockOptin)};
+  DeviceFacts facts{properties.name, properties.major * 10 + properties.minor,
+                    properties.multiProcessorCount,
+                    static_cast<int>(properties.sharedMemPerBlockOptin)};
   if (facts.architecture < 80) {
     throw DeviceError(concat("hotlayers: ", facts.name, " is sm_", facts.architecture,
                              ", expected sm_80 (Ampere) or newer"));
   }
+  if (facts.architecture == 90) count_resident_clusters(index, facts);
   return known.emplace(index, facts).first->second;
 }
 
@@ -50,24 +83,24 @@ void check(cudaError_t status) {
   throw DeviceError(concat("hotlayers: CUDA reported: ", cudaGetErrorString(status)));
 }
 
-void allow_large_shared_memory(const void* kernel) {
+void raise_limits(const void* kernel) {
   static std::mutex mutex;
   static std::set<std::pair<int, const void*>> allowed;
   int device;
   check(cudaGetDevice(&device));
   const std::scoped_lock lock(mutex);
   if (allowed.contains({device, kernel})) return;
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, kernel));
-  const int bytes = device_facts(device).shared_bytes_per_block - attributes.sharedSizeBytes;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  set_limits(kernel, device_facts(device));
   allowed.insert({device, kernel});
 }
 
-DeviceGuard::DeviceGuard(const Context& context) : device_(context.device.index) {
-  device_facts(device_);  // Refuses a card that is too old.
+DeviceGuard::DeviceGuard(int device) : device_(device) {
   check(cudaGetDevice(&previous_));
   if (device_ != previous_) check(cudaSetDevice(device_));
+}
+
+DeviceGuard::DeviceGuard(const Context& context) : DeviceGuard(context.device.index) {
+  device_facts(device_);
 }
 
 DeviceGuard::~DeviceGuard() {

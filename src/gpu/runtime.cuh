@@ -24,19 +24,31 @@ struct LaunchShape {
   dim3 grid, block;
   int shared_bytes;
   cudaStream_t stream;
+  /// Blocks that wait for each other must be resident together: those of a cluster, or all of them.
+  int cluster = 0;
+  bool cooperative = false;
 };
 
-/// Lets `kernel` use all the shared memory of the current device. Only the first call does work.
-void allow_large_shared_memory(const void* kernel);
+/// Lets `kernel` use all the shared memory of the current device, and its largest clusters. Only
+/// the first call does work.
+void raise_limits(const void* kernel);
+
+inline cudaLaunchAttribute residency_of(const LaunchShape& shape) {
+  if (shape.cooperative) return {.id = cudaLaunchAttributeCooperative, .val = {.cooperative = 1}};
+  return {.id = cudaLaunchAttributeClusterDimension,
+          .val = {.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1}}};
+}
 
 template <class... Parameters, class... Args>
 void launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Args&... args) {
   constexpr int kDefaultSharedLimit = 24 * 1024;  // Of 48, with room for static memory.
-  if (shape.shared_bytes > kDefaultSharedLimit) {
-    allow_large_shared_memory(reinterpret_cast<const void*>(kernel));
+  if (shape.shared_bytes > kDefaultSharedLimit || shape.cluster > 0) {
+    raise_limits(reinterpret_cast<const void*>(kernel));
   }
-  const cudaLaunchConfig_t config{shape.grid, shape.block, static_cast<size_t>(shape.shared_bytes),
-                                  shape.stream};
+  cudaLaunchAttribute residency = residency_of(shape);
+  const cudaLaunchConfig_t config{
+      shape.grid,   shape.block, static_cast<size_t>(shape.shared_bytes),
+      shape.stream, &residency,  shape.cooperative || shape.cluster > 0};
   check(cudaLaunchKernelEx(&config, kernel, args...));
 }
 

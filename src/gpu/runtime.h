@@ -4,13 +4,17 @@
 
 #include <functional>
 
+#include "core/common.h"
+
 // The CUDA runtime, as host code without CUDA's headers sees it.
 
 namespace hotlayers::gpu {
 
-/// Makes the context's device current, and restores the caller's afterwards.
+/// Makes a device current, and restores the caller's afterwards.
 class DeviceGuard {
  public:
+  explicit DeviceGuard(int device);
+  /// Refuses a card that is too old.
   explicit DeviceGuard(const Context& context);
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
@@ -32,6 +36,19 @@ class OperatorScope {
  private:
   DeviceGuard guard_;
 };
+
+/// For host code that serves both backends: runs `body`, on a GPU within an OperatorScope.
+template <class Body>
+void in_scope([[maybe_unused]] const Context& context, [[maybe_unused]] const char* name,
+              const Body& body) {
+  if constexpr (kHasCuda) {
+    if (context.device.is_cuda()) {
+      const OperatorScope scope(context, name);
+      return body();
+    }
+  }
+  body();
+}
 
 bool is_capturing(const Context& context);
 

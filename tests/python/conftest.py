@@ -53,3 +53,9 @@ def scans():
     if not folder or not Path(folder).is_dir():
         pytest.skip("HOTLAYERS_SCANS names no folder of real scans")
     return Path(folder)
+
+
+@pytest.fixture
+def no_tf32(monkeypatch):
+    """torch allows it in RNNs by default."""
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")

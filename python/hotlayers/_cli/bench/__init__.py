@@ -6,10 +6,11 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from hotlayers._cli.bench import report, sparse
+from hotlayers._cli.bench import lstm, report, sparse
 from hotlayers._cli.devices import best_device
 
-OPERATORS = {"sparse": sparse.cases}
+# Sparse comes last: its profiler slows every later launch in the process.
+OPERATORS = {"lstm": lstm.cases, "sparse": sparse.cases}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,7 @@
 """What a benchmark is, and how it is timed."""
 
 import gc
+import itertools
 import multiprocessing
 import statistics
 import sys
@@ -51,6 +52,19 @@ def wall_time(device: torch.device, call: Call) -> float:
     """The median microseconds of an eager call, host time included."""
     times = [timed(device, call)[1] for _ in range(23 if device.type == "cuda" else 3)]
     return statistics.median(times[len(times) // 7 :])
+
+
+def graph_time(device: torch.device, call: Call) -> float:
+    """The median microseconds between two events around a replay of the call as a CUDA graph."""
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(12)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize(device)
+    return 1000 * float(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)))
 
 
 def kernel_time(device: torch.device, call: Call) -> float:

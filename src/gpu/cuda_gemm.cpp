@@ -1,0 +1,153 @@
+#include <cublasLt.h>
+#include <dlfcn.h>
+#include <hotlayers/error.h>
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "core/common.h"
+#include "core/gemm.h"
+
+namespace hotlayers {
+namespace {
+
+/// Loaded on first use, since linking it would stop the library loading on a machine without CUDA.
+void* find_in_cublas(const char* name) {
+  void* library = dlopen("libcublasLt.so.13", RTLD_NOW);
+  void* function = library == nullptr ? nullptr : dlsym(library, name);
+  if (function == nullptr) {
+    throw DeviceError(concat("hotlayers: this operator needs cuBLAS 13: ", dlerror()));
+  }
+  return function;
+}
+
+#define HOTLAYERS_CUBLAS(name)                                                         \
+  ([] {                                                                                \
+    static auto* const function =                                                      \
+        reinterpret_cast<decltype(&cublasLt##name)>(find_in_cublas("cublasLt" #name)); \
+    return function;                                                                   \
+  }())
+
+void check(cublasStatus_t status) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  throw DeviceError(
+      concat("hotlayers: cuBLAS reported: ", HOTLAYERS_CUBLAS(GetStatusString)(status)));
+}
+
+/// Handles are safe to share between threads, and live as long as the process.
+cublasLtHandle_t handle_of(int device) {
+  static std::mutex mutex;
+  static std::map<int, cublasLtHandle_t> handles;
+  const std::scoped_lock lock(mutex);
+  cublasLtHandle_t& handle = handles[device];
+  if (handle == nullptr) check(HOTLAYERS_CUBLAS(Create)(&handle));
+  return handle;
+}
+
+cudaDataType_t cuda_type(DType dtype) {
+  if (dtype == DType::kFloat16) return CUDA_R_16F;
+  if (dtype == DType::kBFloat16) return CUDA_R_16BF;
+  return dtype == DType::kFloat32 ? CUDA_R_32F : CUDA_R_64F;
+}
+
+/// cuBLAS stores by column, so it sees a matrix with contiguous rows as its transpose. Every
+/// product is therefore given to it as c' = b' x a'.
+auto layout_of(const GemmOperand& operand, DType dtype, int32_t batch) {
+  const GemmOperand stored = operand.column_stride == 1 ? operand : operand.transposed();
+  cublasLtMatrixLayout_t layout = nullptr;
+  check(HOTLAYERS_CUBLAS(MatrixLayoutCreate)(&layout, cuda_type(dtype), stored.columns, stored.rows,
+                                             stored.row_stride));
+  std::shared_ptr<cublasLtMatrixLayoutOpaque_t> owner(layout,
+                                                      HOTLAYERS_CUBLAS(MatrixLayoutDestroy));
+  const auto set = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
+    check(HOTLAYERS_CUBLAS(MatrixLayoutSetAttribute)(layout, attribute, &value, sizeof value));
+  };
+  set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
+  set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, batch > 1 ? operand.batch_stride : 0);
+  return owner;
+}
+
+auto operation_of(const Gemm& gemm, bool allow_tf32) {
+  cublasComputeType_t compute = CUBLAS_COMPUTE_32F;
+  if (gemm.dtype == DType::kFloat64) compute = CUBLAS_COMPUTE_64F;
+  if (gemm.dtype == DType::kFloat32 && allow_tf32) compute = CUBLAS_COMPUTE_32F_FAST_TF32;
+  cublasLtMatmulDesc_t operation = nullptr;
+  check(HOTLAYERS_CUBLAS(MatmulDescCreate)(&operation, compute,
+                                           cuda_type(accumulator_type(gemm.dtype))));
+  std::shared_ptr<cublasLtMatmulDescOpaque_t> owner(operation, HOTLAYERS_CUBLAS(MatmulDescDestroy));
+  const auto set = [&](cublasLtMatmulDescAttributes_t attribute, const GemmOperand& operand) {
+    const int32_t value = operand.column_stride == 1 ? CUBLAS_OP_N : CUBLAS_OP_T;
+    check(HOTLAYERS_CUBLAS(MatmulDescSetAttribute)(operation, attribute, &value, sizeof value));
+  };
+  set(CUBLASLT_MATMUL_DESC_TRANSA, gemm.b);
+  set(CUBLASLT_MATMUL_DESC_TRANSB, gemm.a);
+  return owner;
+}
+
+auto preference_of(const Gemm& gemm) {
+  cublasLtMatmulPreference_t preference = nullptr;
+  check(HOTLAYERS_CUBLAS(MatmulPreferenceCreate)(&preference));
+  std::shared_ptr<cublasLtMatmulPreferenceOpaque_t> owner(
+      preference, HOTLAYERS_CUBLAS(MatmulPreferenceDestroy));
+  const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+    check(HOTLAYERS_CUBLAS(MatmulPreferenceSetAttribute)(preference, attribute, &value,
+                                                         sizeof value));
+  };
+  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{gemm.workspace.size()});
+  // The other schemes round partial sums to the result's type.
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  for (const auto operand :
+       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+    set(operand, uint32_t{16});
+  }
+  return owner;
+}
+
+class Plan {
+ public:
+  Plan(const Context& context, const Gemm& gemm)
+      : gemm_(gemm),
+        stream_(context.stream),
+        handle_(handle_of(context.device.index)),
+        operation_(operation_of(gemm, context.allow_tf32)),
+        a_(layout_of(gemm.a, gemm.dtype, gemm.batch)),
+        b_(layout_of(gemm.b, gemm.dtype, gemm.batch)),
+        c_(layout_of(gemm.c, gemm.wide_result ? accumulator_type(gemm.dtype) : gemm.dtype,
+                     gemm.batch)) {
+    int found = 0;
+    check(HOTLAYERS_CUBLAS(MatmulAlgoGetHeuristic)(handle_, operation_.get(), b_.get(), a_.get(),
+                                                   c_.get(), c_.get(), preference_of(gemm).get(), 1,
+                                                   &choice_, &found));
+    if (found == 0) check(CUBLAS_STATUS_NOT_SUPPORTED);
+  }
+
+  void operator()() const { gemm_.dtype == DType::kFloat64 ? run<double>() : run<float>(); }
+
+ private:
+  template <class Scale>
+  void run() const {
+    const Scale alpha = 1;
+    const Scale beta = gemm_.accumulate ? 1 : 0;
+    check(HOTLAYERS_CUBLAS(Matmul)(handle_, operation_.get(), &alpha, gemm_.b.data, b_.get(),
+                                   gemm_.a.data, a_.get(), &beta, gemm_.c.data, c_.get(),
+                                   gemm_.c.data, c_.get(), &choice_.algo, gemm_.workspace.data(),
+                                   gemm_.workspace.size(), stream_));
+  }
+
+  Gemm gemm_;
+  cudaStream_t stream_;
+  cublasLtHandle_t handle_;
+  std::shared_ptr<cublasLtMatmulDescOpaque_t> operation_;
+  std::shared_ptr<cublasLtMatrixLayoutOpaque_t> a_, b_, c_;
+  cublasLtMatmulHeuristicResult_t choice_{};
+};
+
+}  // namespace
+
+std::function<void()> plan_gemm_cuda(const Context& context, const Gemm& gemm) {
+  return Plan(context, gemm);
+}
+
+}  // namespace hotlayers

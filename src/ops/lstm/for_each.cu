@@ -1,0 +1,44 @@
+#include "gpu/runtime.cuh"
+#include "gpu/types.cuh"
+#include "ops/lstm/dropout.h"
+#include "ops/lstm/lengths.h"
+#include "ops/lstm/previous_outputs.h"
+#include "ops/lstm/steps.h"
+#include "ops/lstm/transfers.h"
+
+namespace hotlayers::recurrent {
+namespace {
+
+template <class T>
+struct GpuNumerics {
+  using Element = T;
+  using Real = gpu::Accumulator<T>;
+
+  HOTLAYERS_HOST_DEVICE static Real tanh(Real x) { return ::tanh(x); }
+};
+
+template <class T, class Work>
+__global__ void run_each(const __grid_constant__ Work work, int64_t count) {
+  if (gpu::thread_index() < count) work.template run<GpuNumerics<T>>(gpu::thread_index());
+}
+
+}  // namespace
+
+template <class Work>
+void for_each_cuda(const Context& context, DType dtype, const Work& work) {
+  gpu::dispatch_float(dtype, [&]<class T>(T) {
+    gpu::launch_for_each(run_each<T, Work>, work.count(), context.stream, work, work.count());
+  });
+}
+
+template void for_each_cuda(const Context&, DType, const Transfers&);
+template void for_each_cuda(const Context&, DType, const WriteLengths&);
+template void for_each_cuda(const Context&, DType, const ClampLengths&);
+template void for_each_cuda(const Context&, DType, const Dropout&);
+template void for_each_cuda(const Context&, DType, const PreviousOutputs&);
+template void for_each_cuda(const Context&, DType, const CellStep&);
+template void for_each_cuda(const Context&, DType, const ProjectionStep&);
+template void for_each_cuda(const Context&, DType, const CellGradStep&);
+template void for_each_cuda(const Context&, DType, const ProjectionGradStep&);
+
+}  // namespace hotlayers::recurrent

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <hotlayers/context.h>
+
+#include "core/cpu_types.h"
+
+namespace hotlayers::recurrent {
+
+template <class T>
+struct CpuNumerics {
+  using Element = T;
+  using Real = cpu::Accumulator<T>;
+
+  static Real tanh(Real x) { return Eigen::numext::tanh(x); }
+};
+
+/// Instantiated in for_each.cu.
+template <class Work>
+void for_each_cuda(const Context& context, DType dtype, const Work& work);
+
+/// Calls `work.run<Numerics>(i)` for each i below `work.count()`, in parallel on either backend.
+template <class Work>
+void for_each(const Context& context, DType dtype, const Work& work) {
+  if constexpr (kHasCuda) {
+    if (context.device.is_cuda()) return for_each_cuda(context, dtype, work);
+  }
+  cpu::dispatch_float(dtype, [&]<class T>(T) {
+    const int64_t count = work.count();
+#pragma omp parallel for if (count > 64)
+    for (int64_t i = 0; i < count; ++i) work.template run<CpuNumerics<T>>(i);
+  });
+}
+
+}  // namespace hotlayers::recurrent

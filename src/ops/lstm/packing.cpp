@@ -1,0 +1,178 @@
+#include "ops/lstm/packing.h"
+
+#include "core/gemm.h"
+#include "ops/lstm/for_each.h"
+#include "ops/lstm/lengths.h"
+#include "ops/lstm/previous_outputs.h"
+
+namespace hotlayers::recurrent {
+namespace {
+
+Buffer buffer_of(const Problem& problem, const ConstTensorView& view) {
+  return {const_cast<void*>(view.data), view.dtype != problem.dtype};
+}
+
+/// Matrix `index` of a stack of equal ones.
+Transfer stacked(const Problem& problem, Buffer stack, int index, Transfer transfer) {
+  const DType dtype = stack.wide ? accumulator_type(problem.dtype) : problem.dtype;
+  transfer.ours = {advance(stack.data, index * transfer.row_stride * transfer.rows.size, dtype),
+                   stack.wide};
+  return transfer;
+}
+
+Transfer input_weights(const Problem& problem, int layer, const ConstTensorView& view) {
+  return {.theirs = buffer_of(problem, view),
+          .rows = Axis::gates(problem.units, view.strides[0]),
+          .columns = layer == 0
+                         ? Axis::padded(problem.inputs, view.strides[1])
+                         : Axis::padded(problem.outputs, view.strides[1], problem.directions)};
+}
+
+Transfer recurrent_weights(const Problem& problem, const ConstTensorView& view) {
+  return {.theirs = buffer_of(problem, view),
+          .rows = Axis::gates(problem.units, view.strides[0]),
+          .columns = Axis::padded(problem.outputs, view.strides[1])};
+}
+
+Transfer projection_weights(const Problem& problem, const ConstTensorView& view) {
+  return {.theirs = buffer_of(problem, view),
+          .rows = Axis::padded(problem.outputs, view.strides[0]),
+          .columns = Axis::padded(problem.units, view.strides[1])};
+}
+
+Transfer bias_row(const Problem& problem, const std::optional<ConstTensorView>& view) {
+  return {.theirs = view ? buffer_of(problem, *view) : Buffer{},
+          .rows = Axis::single(),
+          .columns = Axis::gates(problem.units, view ? view->strides[0] : 0)};
+}
+
+Transfer transposed(const Transfer& transfer) {
+  return {.theirs = transfer.theirs, .rows = transfer.columns, .columns = transfer.rows};
+}
+
+int64_t all_gates(const Problem& problem) { return problem.directions * problem.padded_gates(); }
+
+int64_t projection_size(const Problem& problem) {
+  if (!problem.projects) return 0;
+  return int64_t{problem.directions} * problem.padded_outputs() * problem.padded_units();
+}
+
+}  // namespace
+
+void* take(Arena& arena, int64_t elements, DType dtype) {
+  return arena.take(elements * size_of(dtype));
+}
+
+const int32_t* pack_lengths(const Context& context, const Problem& problem,
+                            const std::optional<ConstTensorView>& lengths, int32_t* buffer) {
+  if (!lengths) return nullptr;
+  const Integers values(*lengths);
+  if (lengths->device == context.device) {
+    for_each(context, problem.dtype, ClampLengths{buffer, problem.batch, values, problem.steps});
+    return buffer;
+  }
+  for (int first = 0; first < problem.batch; first += WriteLengths::kMost) {
+    WriteLengths write{buffer + first, std::min(WriteLengths::kMost, problem.batch - first)};
+    for (int i = 0; i < write.size; ++i) write.lengths[i] = static_cast<int32_t>(values[first + i]);
+    for_each(context, problem.dtype, write);
+  }
+  return buffer;
+}
+
+PackedStates::PackedStates(Arena& arena, const Problem& problem, int width)
+    : problem_(problem),
+      width_(width),
+      data_(
+          take(arena,
+               int64_t{problem.layers} * problem.directions * problem.batch * round_up(width, kRun),
+               accumulator_type(problem.dtype))) {}
+
+void* PackedStates::of_layer(int layer) const {
+  return advance(data_,
+                 int64_t{layer} * problem_.directions * problem_.batch * round_up(width_, kRun),
+                 accumulator_type(problem_.dtype));
+}
+
+Transfer PackedStates::transfer(const std::optional<ConstTensorView>& state) const {
+  const ConstTensorView view =
+      state.value_or(ConstTensorView(nullptr, problem_.dtype, {}, problem_.state_shape(width_)));
+  return {{data_, true},
+          buffer_of(problem_, view),
+          Axis::leading(view),
+          Axis::padded(width_, view.strides[2])};
+}
+
+bool is_packed(const Problem& problem, const ConstTensorView& input) {
+  const Dims strides = contiguous_strides(input.shape);
+  for (int axis = 0; axis < strides.size(); ++axis) {
+    if (input.shape[axis] > 1 && input.strides[axis] != strides[axis]) return false;
+  }
+  return problem.inputs % kRun == 0 && reinterpret_cast<uintptr_t>(input.data) % 16 == 0;
+}
+
+Transfer input_transfer(const ConstTensorView& input, void* buffer, const int32_t* lengths) {
+  return {.ours = {buffer},
+          .theirs = {const_cast<void*>(input.data)},
+          .rows = Axis::leading(input),
+          .columns = Axis::padded(static_cast<int>(input.shape[2]), input.strides[2]),
+          .lengths = lengths};
+}
+
+PackedWeights::PackedWeights(Arena& arena, const Problem& problem, Pass pass)
+    : input(take(arena, all_gates(problem) * problem.widest_inputs(), problem.dtype)),
+      recurrent(take(arena, all_gates(problem) * problem.padded_outputs(), problem.dtype)),
+      projection(take(arena, projection_size(problem), problem.dtype)),
+      biases(take(arena, pass == Pass::kForward ? 2 * all_gates(problem) : 0,
+                  accumulator_type(problem.dtype))) {}
+
+void PackedWeights::pack(Transfers& transfers, const Problem& problem, Pass pass, int layer,
+                         std::span<const Weights> all) const {
+  for (int direction = 0; direction < problem.directions; ++direction) {
+    const Weights& weights = all[layer * problem.directions + direction];
+    const auto add = [&](Buffer stack, const Transfer& transfer, int skip = 0) {
+      transfers.add(stacked(problem, stack, skip + direction, transfer));
+    };
+    add({input}, input_weights(problem, layer, weights.input));
+    if (weights.projection) add({projection}, projection_weights(problem, *weights.projection));
+    if (pass == Pass::kBackward) {
+      add({recurrent}, transposed(recurrent_weights(problem, weights.recurrent)));
+      continue;
+    }
+    add({recurrent}, recurrent_weights(problem, weights.recurrent));
+    add({biases, true}, bias_row(problem, weights.input_bias));
+    add({biases, true}, bias_row(problem, weights.recurrent_bias), problem.directions);
+  }
+}
+
+PackedWeightGrads::PackedWeightGrads(Arena& arena, const Problem& problem) {
+  const DType wide = accumulator_type(problem.dtype);
+  input = take(arena, all_gates(problem) * problem.widest_inputs(), wide);
+  recurrent = take(arena, all_gates(problem) * PreviousOutputs::width(problem), wide);
+  projection = take(arena, projection_size(problem), wide);
+}
+
+void PackedWeightGrads::unpack(Transfers& transfers, const Problem& problem, int layer,
+                               std::span<const Weights> all) const {
+  const int width = PreviousOutputs::width(problem);
+  void* bias = advance(recurrent, problem.padded_outputs(), accumulator_type(problem.dtype));
+  for (int direction = 0; direction < problem.directions; ++direction) {
+    const Weights& grads = all[layer * problem.directions + direction];
+    const auto add = [&](void* stack, const Transfer& transfer) {
+      transfers.add(stacked(problem, {stack, true}, direction, transfer));
+    };
+    add(input, input_weights(problem, layer, grads.input));
+    Transfer with_bias = recurrent_weights(problem, grads.recurrent);
+    with_bias.row_stride = width;
+    add(recurrent, with_bias);
+    for (const auto& view : {grads.input_bias, grads.recurrent_bias}) {
+      if (!view) continue;
+      add(bias, {.theirs = buffer_of(problem, *view),
+                 .rows = Axis::gates(problem.units, view->strides[0]),
+                 .columns = Axis::padded(1, 0),
+                 .row_stride = width});
+    }
+    if (grads.projection) add(projection, projection_weights(problem, *grads.projection));
+  }
+}
+
+}  // namespace hotlayers::recurrent

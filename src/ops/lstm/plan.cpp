@@ -1,0 +1,70 @@
+#include "ops/lstm/plan.h"
+
+#include <array>
+#include <ostream>
+
+namespace hotlayers::recurrent {
+namespace {
+
+int count_resident(const Plan& plan, const DeviceFacts& device) {
+  if (plan.scope == Scope::kBlock) return plan.blocks == 1 ? device.multiprocessors : 0;
+  if (plan.blocks == 1) return 0;
+  if (plan.scope == Scope::kGrid) return device.multiprocessors / plan.blocks;
+  return plan.blocks <= DeviceFacts::kMaxClusterSize ? device.resident_clusters[plan.blocks] : 0;
+}
+
+int count_buffers(const Config& config) {
+  // A cluster's blocks send the next step's vectors while this step's are still being read.
+  if (config.scope == Scope::kCluster) return 2 * config.tiles;
+  return config.scope == Scope::kBlock ? config.tiles : 1;
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& out, const Config& config) {
+  constexpr std::array kNames{"stepwise", "block", "cluster", "grid"};
+  out << kNames.at(static_cast<size_t>(config.scope));
+  if (config.scope == Scope::kStepwise) return out;
+  return out << ", " << config.units << " units, " << config.tiles << " x " << config.columns;
+}
+
+Plan::Plan(const Problem& problem, Pass pass, const Config& config, const DeviceFacts& device)
+    : Config(config),
+      pass(pass),
+      blocks(ceil_div(problem.units, units)),
+      teams(problem.directions * ceil_div(problem.batch, columns * tiles)),
+      resident_teams(count_resident(*this, device)),
+      parts(kWarps * kWarpUnits / units),
+      rounds(ceil_div(units * columns, kThreads)) {
+  const bool forward = pass == Pass::kForward;
+  const int slice_units = 32 / size_of(problem.dtype);
+  const int unit_bytes = size_of(problem.dtype) * (forward ? 1 : kGates);
+  slices = ceil_div(problem.units, parts * slice_units);
+  vector_bytes = blocks * units * unit_bytes;
+
+  // The padding of both strides spreads a warp's accesses over all the banks.
+  const int read_bytes = std::max(vector_bytes, parts * slices * slice_units * unit_bytes);
+  vector_stride = round_up(read_bytes, 128) + (forward ? 32 : 64);
+  sums_stride = units + (forward ? 1 : 4);
+  sums_bytes = parts * columns * sums_stride * (forward ? 16 : 4);
+
+  // Clamped, so that a size that is far too large cannot overflow.
+  const int stride = std::min(vector_stride, device.shared_bytes_per_block);
+  vectors_at = 2 * kMaxTiles * sizeof(uint64_t);
+  sums_at = vectors_at + count_buffers(config) * columns * stride;
+  states_at = sums_at + 2 * sums_bytes;
+  weights_at = states_at + (tiles > 1 ? tiles * rounds * kThreads * int{sizeof(CellState)} : 0);
+  shared_bytes = weights_at + std::clamp(slices - kRegisterSlices, 0, 1024) * kThreads * 64;
+}
+
+bool Plan::fits(const DeviceFacts& device) const {
+  return resident_teams > 0 && rounds <= kMaxRounds &&
+         shared_bytes <= device.shared_bytes_per_block;
+}
+
+int64_t Plan::ring_bytes() const {
+  if (scope != Scope::kGrid) return 0;
+  return int64_t{std::min(teams, resident_teams)} * kRingSlots * columns * vector_bytes;
+}
+
+}  // namespace hotlayers::recurrent

@@ -1,0 +1,177 @@
+#include "ops/lstm/problem.h"
+
+#include <string>
+
+#include "core/gemm.h"
+
+namespace hotlayers {
+namespace recurrent {
+namespace {
+
+constexpr int64_t kMaxSize = 1 << 22;
+constexpr int64_t kMaxLayers = 4096;
+
+int check_size(const Check& check, const char* name, int64_t size, int64_t least, int64_t most) {
+  check.that(size >= least && size <= most, name, " is ", size, ", expected ", least, " to ", most);
+  return static_cast<int>(size);
+}
+
+void check_floats(const Check& check, const char* name, const Problem& problem,
+                  const ConstTensorView& view, const Dims& shape) {
+  if (const DType wide = accumulator_type(problem.dtype); wide != problem.dtype) {
+    return check.tensor(name, view, shape, {problem.dtype, wide});
+  }
+  check.tensor(name, view, shape, {problem.dtype});
+}
+
+void check_lengths(const Check& check, const Problem& problem, const ConstTensorView& lengths) {
+  if (lengths.device.is_cuda()) return check.integers("lengths", lengths, {problem.batch});
+  check.on(Device::cpu()).integers("lengths", lengths, {problem.batch});
+  for (int sequence = 0; check.runs() && sequence < problem.batch; ++sequence) {
+    const int64_t length = Integers(lengths)[sequence];
+    check.that(length >= 0 && length <= problem.steps, "lengths[", sequence, "] is ", length,
+               ", expected 0 to the input's ", problem.steps, " steps");
+  }
+}
+
+/// Calls `take(name, index, shape)` for each weight in PyTorch's order, and keeps the views it
+/// gives.
+template <class Take>
+std::vector<Weights> list_weights(const Problem& problem, const Take& take) {
+  const int gates = kGates * problem.units;
+  std::vector<Weights> all(problem.layers * problem.directions);
+  for (int index = 0; Weights & weights : all) {
+    const int inputs =
+        index < problem.directions ? problem.inputs : problem.directions * problem.outputs;
+    weights.input = take("weight_ih", index, Dims{gates, inputs});
+    weights.recurrent = take("weight_hh", index, Dims{gates, problem.outputs});
+    if (problem.has_bias) {
+      weights.input_bias = take("bias_ih", index, Dims{gates});
+      weights.recurrent_bias = take("bias_hh", index, Dims{gates});
+    }
+    if (problem.projects) {
+      weights.projection = take("weight_hr", index, Dims{problem.outputs, problem.units});
+    }
+    ++index;
+  }
+  return all;
+}
+
+int64_t elements_of(const Dims& shape) { return shape[0] * contiguous_strides(shape)[0]; }
+
+int64_t weights_size(const Problem& problem) {
+  int64_t size = 0;
+  list_weights(problem, [&](const char*, int, const Dims& shape) {
+    size += elements_of(shape);
+    return ConstTensorView{};
+  });
+  return size;
+}
+
+std::vector<Weights> split_weights(const Problem& problem, const ConstTensorView& flat) {
+  int64_t first = 0;
+  return list_weights(problem, [&](const char*, int, const Dims& shape) {
+    ConstTensorView part(advance(flat.data, first * flat.strides[0], flat.dtype), flat.dtype,
+                         flat.device, shape);
+    for (int axis = 0; axis < shape.size(); ++axis) part.strides[axis] *= flat.strides[0];
+    first += elements_of(shape);
+    return part;
+  });
+}
+
+}  // namespace
+
+Problem Problem::of(const Check& check, const LstmConfig& config) {
+  const int units = check_size(check, "hidden_size", config.hidden_size, 1, kMaxSize);
+  const int projected = check_size(check, "projection_size", config.projection_size, 0, kMaxSize);
+  return {.layers = check_size(check, "layers", config.layers, 1, kMaxLayers),
+          .directions = config.direction == LstmConfig::Direction::kBoth ? 2 : 1,
+          .inputs = check_size(check, "input_size", config.input_size, 1, kMaxSize),
+          .units = units,
+          .outputs = projected > 0 ? projected : units,
+          .reverse_only = config.direction == LstmConfig::Direction::kReverse,
+          .has_bias = config.bias,
+          .projects = projected > 0};
+}
+
+Problem Problem::of(const Check& check, const LstmInputs& inputs) {
+  Problem problem = of(check, inputs.config);
+  const ConstTensorView& input = inputs.input;
+  check.floats("input", input, {Check::kAny, Check::kAny, problem.inputs});
+  problem.dtype = input.dtype;
+  const int64_t most_rows = kInt32Max - 1024;
+  problem.batch = check_size(check, "the batch size", input.shape[1], 0,
+                             most_rows / (problem.layers * problem.directions));
+  problem.steps = check_size(check, "the number of steps", input.shape[0], 0,
+                             most_rows / std::max(problem.batch, 1));
+
+  check_state(check, "initial_hidden", problem, inputs.initial_hidden, problem.outputs);
+  check_state(check, "initial_cell", problem, inputs.initial_cell, problem.units);
+  if (inputs.lengths) check_lengths(check, problem, *inputs.lengths);
+  check.that(inputs.dropout >= 0 && inputs.dropout <= 1, "dropout is ", inputs.dropout,
+             ", expected 0 to 1");
+  check.that(inputs.dropout == 0 || inputs.dropout_seed, "dropout is ", inputs.dropout,
+             ", expected a dropout_seed with it");
+  if (inputs.dropout_seed) check.tensor("dropout_seed", *inputs.dropout_seed, {2}, {DType::kInt64});
+  return problem;
+}
+
+int64_t Problem::reserve_width(int layer) const {
+  const int64_t with_outputs = std::min(layer, layers - 1);
+  return directions *
+         (int64_t{layer} * (padded_gates() + padded_units()) + with_outputs * padded_outputs());
+}
+
+Reserved Reserved::of(const Problem& problem, const ConstTensorView& reserve, int layer) {
+  const int64_t cells = problem.rows() * problem.directions * problem.padded_units();
+  void* gates = advance(reserve.data, problem.rows() * problem.reserve_width(layer), problem.dtype);
+  return {gates, advance(gates, kGates * cells, problem.dtype),
+          advance(gates, (kGates + 1) * cells, problem.dtype)};
+}
+
+std::vector<Weights> check_weights(const Check& check, const char* name, const Problem& problem,
+                                   std::span<const ConstTensorView> views) {
+  if (views.size() == 1) {
+    check_floats(check, name, problem, views[0], {weights_size(problem)});
+    return split_weights(problem, views[0]);
+  }
+  const int count = problem.layers * problem.directions *
+                    (2 + (problem.has_bias ? 2 : 0) + (problem.projects ? 1 : 0));
+  check.that(std::ssize(views) == count, name, " has ", views.size(), " tensors, expected ", count,
+             ", or one flat one");
+  auto view = views.begin();
+  return list_weights(problem, [&](const char* kind, int index, const Dims& shape) {
+    const std::string label = std::string(name) + ": " + kind + "_l" +
+                              std::to_string(index / problem.directions) +
+                              (index % problem.directions == 1 ? "_reverse" : "");
+    check_floats(check, label.c_str(), problem, *view, shape);
+    return *view++;
+  });
+}
+
+void check_state(const Check& check, const char* name, const Problem& problem,
+                 const std::optional<ConstTensorView>& state, int width) {
+  if (state) check_floats(check, name, problem, *state, problem.state_shape(width));
+}
+
+void check_reserve(const Check& check, const Problem& problem, const ConstTensorView& reserve) {
+  check.tensor("reserve", reserve,
+               {problem.steps, problem.batch, problem.reserve_width(problem.layers)},
+               {problem.dtype});
+  check.contiguous("reserve", reserve);
+  check.that(reinterpret_cast<uintptr_t>(reserve.data) % 16 == 0, "reserve starts at ",
+             reserve.data, ", expected a multiple of 16");
+}
+
+}  // namespace recurrent
+
+int64_t lstm_weights_size(const LstmConfig& config) {
+  return recurrent::weights_size(recurrent::Problem::of(Check("lstm_weights_size"), config));
+}
+
+int64_t lstm_reserve_width(const LstmConfig& config) {
+  const auto problem = recurrent::Problem::of(Check("lstm_reserve_width"), config);
+  return problem.reserve_width(problem.layers);
+}
+
+}  // namespace hotlayers

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <hotlayers/context.h>
+
+#include <optional>
+#include <span>
+
+#include "core/workspace.h"
+#include "ops/lstm/recurrence.h"
+#include "ops/lstm/steps.h"
+#include "ops/lstm/tuning.h"
+
+namespace hotlayers::recurrent {
+
+/// Runs one pass's loops over time, by a persistent kernel or step by step.
+class TimeLoop {
+ public:
+  /// Without a `forced` config, the shipped rules choose.
+  TimeLoop(Arena& arena, const Context& context, const Problem& problem, Pass pass,
+           const std::optional<Config>& forced);
+
+  void run(const Context& context, const Recurrence& layer) const;
+
+ private:
+  void step_forward(const Context& context, const Recurrence& layer) const;
+  void step_backward(const Context& context, const Recurrence& layer) const;
+
+  Pass pass_;
+  std::optional<Plan> persistent_;
+  std::byte* ring_ = nullptr;
+  StepBuffers buffers_{};
+  std::span<std::byte> gemm_workspace_;
+};
+
+/// The persistent kernels, one function for each scope.
+void recur_in_blocks(const Context& context, const Recurrence& layer, const Plan& plan);
+void recur_in_clusters(const Context& context, const Recurrence& layer, const Plan& plan);
+void recur_in_grid(const Context& context, const Recurrence& layer, const Plan& plan,
+                   std::byte* ring);
+
+}  // namespace hotlayers::recurrent

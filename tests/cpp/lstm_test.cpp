@@ -1,0 +1,196 @@
+#include <hotlayers/lstm.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "harness.h"
+#include "lstm_harness.h"
+#include "ops/lstm/dropout.h"
+
+namespace hotlayers::testing {
+namespace {
+
+using enum LstmConfig::Direction;
+using recurrent::Config;
+using recurrent::Pass;
+using recurrent::Plan;
+
+class Lstm : public OnBackends {
+ protected:
+  LstmResults run(const LstmCase& each, DType dtype, const LstmChoices& choices = {}) {
+    return LstmCall(each, device(), dtype)
+        .run([&](size_t bytes) { return context(bytes); }, choices);
+  }
+
+  /// The CPU backend in float64, which the first two tests check.
+  static LstmResults exact(const LstmCase& each) {
+    std::vector<std::byte> workspace;
+    return LstmCall(each, Device::cpu(), DType::kFloat64).run([&](size_t bytes) {
+      workspace.resize(bytes);
+      return Context{.device = Device::cpu(), .workspace = workspace};
+    });
+  }
+
+  static void expect_close(const LstmResults& actual, const LstmResults& expected, double limit) {
+    for (const auto& [name, values] : expected) {
+      EXPECT_LE(relative_error(actual.at(name), values), limit) << name;
+    }
+  }
+
+  LstmCase random_case() {
+    const auto draw = [&](int least, int most) {
+      return std::uniform_int_distribution(least, most)(random_);
+    };
+    const LstmConfig config{.input_size = draw(3, 17),
+                            .hidden_size = draw(6, 40),
+                            .layers = draw(1, 3),
+                            .direction = static_cast<LstmConfig::Direction>(draw(0, 2)),
+                            .bias = draw(0, 1) == 1,
+                            .projection_size = draw(0, 2) == 0 ? draw(5, 20) : 0};
+    const int steps = draw(1, 6);
+    return {config, steps, draw(2, 9), random_};
+  }
+
+  /// Runs every plan that the rules choose among.
+  void check_every_plan(const LstmCase& each, DType dtype, bool allow_tf32) {
+    if constexpr (kHasCuda) {
+      const LstmResults expected = exact(each);
+      const LstmCall call(each, device(), dtype);
+      const auto problem = recurrent::Problem::of(Check("test", context()), call.forward.inputs);
+      const recurrent::Target target{device_facts(device().index), allow_tf32};
+      for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
+        const std::vector<Plan> plans = recurrent::candidate_plans(problem, pass, target);
+        EXPECT_FALSE(plans.empty());
+        for (const Config& config : plans) {
+          SCOPED_TRACE(
+              concat(dtype, pass == Pass::kForward ? ", forward, " : ", backward, ", config));
+          LstmChoices choices{Config{}, Config{}, allow_tf32};
+          (pass == Pass::kForward ? choices.forward : choices.backward) = config;
+          expect_close(run(each, dtype, choices), expected,
+                       4 * tolerance(allow_tf32 ? DType::kFloat16 : dtype));
+        }
+      }
+    }
+  }
+};
+
+TEST_P(Lstm, MatchesThePlainEquations) {
+  for (int trial = 0; trial < 24; ++trial) {
+    const LstmCase each = random_case();
+    const DType dtype = kFloatTypes.at(trial % kFloatTypes.size());
+    SCOPED_TRACE(concat("trial ", trial));
+    const LstmResults actual = run(each, dtype);
+    expect_close(actual, plain_lstm(each), 4 * tolerance(dtype));
+    expect_close(actual, exact(each), 4 * tolerance(dtype));
+  }
+}
+
+TEST_P(Lstm, GradientsMatchFiniteDifferences) {
+  const auto dot = [](const Values& a, const Values& b) {
+    return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+  };
+  for (int trial = 0; trial < 8; ++trial) {
+    const LstmCase each = random_case();
+    const LstmResults results = run(each, DType::kFloat64);
+    for (const std::string name : {"input", "initial_hidden", "initial_cell", "weights"}) {
+      const Values direction = random_values(random_, std::ssize(each.values.at(name)));
+      const auto loss = [&](double distance) {
+        LstmCase moved = each;
+        for (size_t i = 0; double& value : moved.values.at(name))
+          value += distance * direction[i++];
+        double sum = 0;
+        for (const auto& [result, values] : plain_lstm(moved)) {
+          sum += dot(values, each.values.at(result + "_grad"));
+        }
+        return sum;
+      };
+      EXPECT_NEAR(dot(results.at(name + "_grad"), direction), (loss(1e-6) - loss(-1e-6)) / 2e-6,
+                  1e-5)
+          << name << " in trial " << trial;
+    }
+  }
+}
+
+TEST_P(Lstm, EveryPlanIsRight) {
+  if (!device().is_cuda()) GTEST_SKIP() << "only the GPU has plans";
+  check_every_plan({{8, 44, 1, kBoth}, 3, 3, random_}, DType::kFloat16, false);
+}
+
+TEST_P(Lstm, EveryPlanIsRightAtScale) {
+  if (!device().is_cuda()) GTEST_SKIP() << "only the GPU has plans";
+  // More steps than the grid's ring has slots, weights past the registers, and waves of teams.
+  for (const LstmCase& each : {LstmCase({8, 100, 1, kBoth}, 40, 19, random_),
+                               LstmCase({8, 300, 1, kReverse}, 5, 17, random_),
+                               LstmCase({8, 40, 1, kBoth}, 3, 600, random_)}) {
+    check_every_plan(each, DType::kFloat16, false);
+    check_every_plan(each, DType::kFloat32, false);
+  }
+  check_every_plan({{8, 200}, 9, 9, random_}, DType::kBFloat16, false);
+  check_every_plan({{8, 200}, 9, 9, random_}, DType::kFloat32, true);
+}
+
+TEST_P(Lstm, CarriesItsStateInPlace) {
+  LstmCase each({5, 12, 2}, 4, 3, random_);
+  each.lengths.assign(3, 4);
+  const LstmCall call(each, device(), DType::kFloat32);
+  LstmArgs args{call.forward.inputs, call.forward.output, call.view("initial_hidden"),
+                call.view("initial_cell")};
+  args.inputs.lengths.reset();
+  args.inputs.input.shape[0] = args.output.shape[0] = 1;
+  for (int step = 0; step < each.steps; ++step) {
+    lstm(context(lstm_workspace(context(), args)), args);
+    args.inputs.input.data =
+        static_cast<const float*>(args.inputs.input.data) + args.inputs.input.strides[0];
+    args.output.data = static_cast<float*>(args.output.data) + args.output.strides[0];
+  }
+  expect_close({{"output", call.read("output")},
+                {"final_hidden", call.read("initial_hidden")},
+                {"final_cell", call.read("initial_cell")}},
+               plain_lstm(each), tolerance(DType::kFloat32));
+}
+
+TEST_P(Lstm, DropsTheSameElementsOnEveryBackend) {
+  LstmCase each({5, 12, 3, kBoth}, 4, 3, random_);
+  each.dropout = 0.4;
+  const LstmResults results = run(each, DType::kFloat32);
+  expect_close(results, exact(each), tolerance(DType::kFloat32));
+  EXPECT_GT(relative_error(results.at("output"), plain_lstm(each).at("output")), 0.01);
+}
+
+TEST_P(Lstm, RefusesBadArgumentsBeforeWriting) {
+  const LstmCall call({{5, 12}, 4, 3, random_}, device(), DType::kFloat32);
+  const Context roomy = context(lstm_workspace(context(), call.forward));
+  const auto refused = [&](const auto& spoil) {
+    LstmArgs args = call.forward;
+    spoil(args);
+    return refusal([&] { lstm(roomy, args); });
+  };
+  EXPECT_EQ(refused([](LstmArgs& args) { args.inputs.config.layers = 0; }),
+            "lstm: layers is 0, expected 1 to 4096");
+  EXPECT_EQ(refused([](LstmArgs& args) { args.inputs.config.bias = false; }),
+            "lstm: weights has shape [912], expected [816]");
+  EXPECT_EQ(refused([](LstmArgs& args) { args.inputs.weights = {}; }),
+            "lstm: weights has 0 tensors, expected 4, or one flat one");
+  EXPECT_EQ(refused([](LstmArgs& args) { args.output.shape[1] = 2; }),
+            "lstm: output has shape [4, 2, 12], expected [4, 3, 12]");
+  EXPECT_EQ(refused([](LstmArgs& args) { args.inputs.dropout = NAN; }),
+            "lstm: dropout is nan, expected 0 to 1");
+  EXPECT_EQ(refused([](LstmArgs& args) {
+              args.inputs.dropout = 0.5;
+              args.inputs.dropout_seed.reset();
+            }),
+            "lstm: dropout is 0.5, expected a dropout_seed with it");
+  EXPECT_NE(refusal([&] { lstm(context(16), call.forward); }).find("workspace"), std::string::npos);
+  EXPECT_TRUE(std::ranges::all_of(call.read("output"), [](double x) { return std::isnan(x); }));
+}
+
+HOTLAYERS_ON_BACKENDS(Lstm);
+
+TEST(Philox, GivesThePublishedAnswer) {
+  const std::array<uint32_t, 4> expected{0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1};
+  EXPECT_EQ(recurrent::philox(0x299F31D0A4093822, 0x85A308D3243F6A88, 0x0370734413198A2E),
+            expected);
+}
+
+}  // namespace
+}  // namespace hotlayers::testing

@@ -1,0 +1,79 @@
+"""torch.nn.LSTM in float64 on the CPU, one sequence at a time."""
+
+import torch
+
+TOLERANCE = {torch.float16: 3e-3, torch.bfloat16: 2.5e-2, torch.float32: 5e-6, torch.float64: 1e-13}
+TF32_TOLERANCE = TOLERANCE[torch.float16]
+
+
+def twin(lstm, kind=torch.nn.LSTM, **changes):
+    """A module of another class, or with other options, that has the same weights."""
+    names = ["num_layers", "bias", "batch_first", "bidirectional", "proj_size"]
+    options = {name: getattr(lstm, name) for name in names}
+    options |= {"device": "cpu", "dtype": torch.float64} | changes
+    other = kind(lstm.input_size, lstm.hidden_size, **options)
+    other.load_state_dict(lstm.state_dict())
+    return other
+
+
+def wide(tensor):
+    return tensor.detach().to("cpu", torch.float64).requires_grad_()
+
+
+def run_apart(lstm, x, state, lengths):
+    """What a time-first `lstm` gives each sequence alone, padded with zeros."""
+    outputs, finals = [], []
+    for i, length in enumerate(lengths):
+        own = tuple(each[:, i] for each in state)
+        output = x.new_zeros(0, (1 + lstm.bidirectional) * own[0].shape[-1])
+        if length > 0:
+            output, own = lstm(x[:length, i], own)
+        outputs.append(torch.nn.functional.pad(output, (0, 0, 0, len(x) - length)))
+        finals.append(own)
+    return torch.stack(outputs, 1), tuple(
+        torch.stack(each, 1) for each in zip(*finals, strict=True)
+    )
+
+
+def random_state(lstm, batch, **options):
+    states = lstm.num_layers * (1 + lstm.bidirectional)
+    widths = (lstm.proj_size or lstm.hidden_size, lstm.hidden_size)
+    return tuple(
+        torch.randn(states, batch, width).to(**options).requires_grad_() for width in widths
+    )
+
+
+def with_gradients(result, inputs):
+    """A result's tensors, then the gradients of a fixed random mix of them."""
+    output, state = result
+    tensors = [output.data if isinstance(output, tuple) else output, *state]
+    generator = torch.Generator().manual_seed(1)
+    mix = [torch.randn(each.shape, generator=generator).bfloat16().to(each) for each in tensors]
+    return [*tensors, *torch.autograd.grad(tensors, inputs, mix, materialize_grads=True)]
+
+
+def error(actual, expected):
+    assert actual.shape == expected.shape
+    actual, expected = (each.detach().to("cpu", torch.float64) for each in (actual, expected))
+    difference = (actual - expected).norm()
+    return 0.0 if difference == 0 else float(difference / expected.norm())
+
+
+def assert_all_close(actual, expected, tolerance):
+    errors = [error(*pair) for pair in zip(actual, expected, strict=True)]
+    assert all(each <= tolerance for each in errors), errors
+
+
+def check_against_torch(lstm, x, state, tolerance, lengths=None):
+    """Outputs, final states and every gradient."""
+    reference = twin(lstm)
+    wide_x, wide_state = wide(x), tuple(map(wide, state))
+    if lengths is None:
+        expected = reference(wide_x, wide_state)
+    else:
+        expected = run_apart(reference, wide_x, wide_state, torch.as_tensor(lengths).tolist())
+    assert_all_close(
+        with_gradients(lstm(x, state, lengths=lengths), [x, *state, *lstm.parameters()]),
+        with_gradients(expected, [wide_x, *wide_state, *reference.parameters()]),
+        tolerance,
+    )
