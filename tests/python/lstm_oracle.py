@@ -25,7 +25,8 @@ def run_apart(lstm, x, state, lengths):
     outputs, finals = [], []
     for i, length in enumerate(lengths):
         own = tuple(each[:, i] for each in state)
-        output = x.new_zeros(0, (1 + lstm.bidirectional) * own[0].shape[-1])
+        # Empty, and yet part of the graph.
+        output = x[:0, i, :1].expand(0, (1 + lstm.bidirectional) * own[0].shape[-1])
         if length > 0:
             output, own = lstm(x[:length, i], own)
         outputs.append(torch.nn.functional.pad(output, (0, 0, 0, len(x) - length)))
