@@ -1,7 +1,5 @@
 #include "core/gemm.h"
 
-#include <omp.h>
-
 #include <algorithm>
 #include <type_traits>
 
@@ -81,13 +79,21 @@ void multiply_tile(const Gemm& gemm, int index, Range rows, Range columns) {
   }
 }
 
+/// Without omp.h, as clang-tidy cannot read GCC's.
+int count_threads() {
+  int threads = 0;
+#pragma omp parallel reduction(+ : threads)
+  ++threads;
+  return threads;
+}
+
 template <class T, class Result>
-void multiply(const Gemm& gemm) {
+void multiply(const Gemm& gemm, int threads) {
   const int64_t rows = gemm.c.rows;
   const int64_t columns = gemm.c.columns;
   // A smaller share would take less time than waking its thread.
   const int64_t shares =
-      std::min<int64_t>(omp_get_max_threads(), gemm.batch * rows * columns * gemm.a.columns >> 15);
+      std::min<int64_t>(threads, gemm.batch * rows * columns * gemm.a.columns >> 15);
   int64_t row_parts = ceil_div(rows, kMaxExtent);
   int64_t column_parts = ceil_div(columns, kMaxExtent);
   while (gemm.batch * row_parts * column_parts < shares) {
@@ -111,8 +117,10 @@ std::span<std::byte> take_gemm_workspace(Arena& arena, const Context& context, i
   if (!context.device.is_cuda()) return {};
   // A deep product with few results fills the card only if it is split along its depth.
   constexpr int64_t kMiB = 1 << 20;
-  const int64_t splits = depth / 1024;
-  const int64_t bytes = std::clamp(std::min(results, 8 * kMiB) * 4 * splits, kMiB, 32 * kMiB);
+  constexpr int64_t kResultsOfAFullCard = int64_t{144} * 128 * 128;
+  const int64_t splits =
+      std::min(depth / 1024, kResultsOfAFullCard / std::max<int64_t>(results, 1));
+  const int64_t bytes = std::max(splits > 1 ? splits * results * 4 : 0, kMiB);
   return {arena.take(bytes), static_cast<size_t>(bytes)};
 }
 
@@ -121,8 +129,8 @@ std::function<void()> plan_gemm(const Context& context, const Gemm& gemm) {
     if (context.device.is_cuda()) return plan_gemm_cuda(context, gemm);
   }
   return cpu::dispatch_float(gemm.dtype, [&]<class T>(T) -> std::function<void()> {
-    if (gemm.wide_result) return [gemm] { multiply<T, cpu::Accumulator<T>>(gemm); };
-    return [gemm] { multiply<T, T>(gemm); };
+    const auto run = gemm.wide_result ? multiply<T, cpu::Accumulator<T>> : multiply<T, T>;
+    return [run, gemm, threads = count_threads()] { run(gemm, threads); };
   });
 }
 

@@ -34,12 +34,33 @@ def lstm(
     )
     # Drawn on the device, so that each replay of a CUDA graph has a new mask.
     seed = torch.randint(2**62, (2,), device=input.device) if dropout > 0 else None
-    options = flags(input.dtype, "rnn")
-    operator = torch.ops.hotlayers.lstm if torch.compiler.is_compiling() else ops.lstm
-    output, hidden, cell, _ = operator(
-        input, weights, *state, lengths, seed, list(sizes), dropout, options, training
-    )
+    rest = (lengths, seed, list(sizes), dropout, flags(input.dtype, "rnn"), training)
+    if torch.compiler.is_compiling():
+        results = torch.ops.hotlayers.lstm(input, weights, *state, *rest)
+    elif training:
+        results = _Eager.apply(rest, input, *state, *weights)  # type: ignore[no-untyped-call]
+    else:
+        results = ops.lstm(input, weights, *state, *rest)
+    output, hidden, cell, _ = results
     return output, hidden, cell
+
+
+class _Eager(torch.autograd.Function):
+    """The operator's own formula, without the host time that torch spends on a list of tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, rest: tuple[Any, ...], input: Tensor, *tensors: Tensor | None) -> Any:
+        hidden, cell, *weights = tensors
+        inputs = (input, weights, hidden, cell, *rest)
+        results = ops.lstm(*inputs)
+        _save(ctx, inputs, results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        _, wants_input, _, _, *wanted = ctx.needs_input_grad
+        input_grad, weight_grads, *state_grads = _gradients(ctx, output_grads, wants_input, wanted)
+        return None, input_grad, *state_grads, *weight_grads
 
 
 def _forward_shapes(input: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
@@ -70,15 +91,21 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
 
 
 def _backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Any, ...]:
+    return *_gradients(ctx, output_grads, *ctx.needs_input_grad[:2]), *[None] * 6
+
+
+def _gradients(
+    ctx: Any, output_grads: Sequence[Tensor | None], wants_input: bool, wanted: Sequence[bool]
+) -> tuple[Any, ...]:
+    """Of the input, the list of weights, and both states. `wanted` has a flag for each weight."""
     input, hidden, cell, lengths, seed, output, reserve, *weights = ctx.saved_tensors
-    wants_input, wants_weights = ctx.needs_input_grad[0], any(ctx.needs_input_grad[1])
     inputs = (input, weights, hidden, cell, lengths, seed, *ctx.options)
     gradients = iter(
-        ops.lstm_backward(*inputs, output, reserve, *output_grads[:3], wants_input, wants_weights)
+        ops.lstm_backward(*inputs, output, reserve, *output_grads[:3], wants_input, any(wanted))
     )
     input_grad = next(gradients) if wants_input else None
     state_grads = [None if each is None else next(gradients) for each in (hidden, cell)]
-    return input_grad, [next(gradients, None) for _ in weights], *state_grads, *[None] * 6
+    return input_grad, [next(gradients, None) for _ in weights], *state_grads
 
 
 def _refuse(ctx: Any, *gradients: Any) -> NoReturn:

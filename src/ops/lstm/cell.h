@@ -25,6 +25,26 @@ struct alignas(sizeof(T) < 4 ? 8 : 16) Gates {
   }
 };
 
+/// All that a cell's backward step can know before its gradients arrive.
+template <class Real>
+struct Slopes {
+  /// Of the hidden state by the cell state, and of that by the one before.
+  Real state, previous;
+  /// By each gate's sum: of the hidden state for the output gate, and else of the cell state.
+  Real input, forget, candidate, output;
+
+  struct Gradients {
+    Gates<Real> sums;
+    Real previous;
+  };
+
+  HOTLAYERS_HOST_DEVICE Gradients backward(Real hidden_grad, Real state_grad) const {
+    const Real total = state * hidden_grad + state_grad;
+    return {{input * total, forget * total, candidate * total, output * hidden_grad},
+            previous * total};
+  }
+};
+
 template <class Numerics>
 class Cell {
   using Real = typename Numerics::Real;
@@ -40,19 +60,14 @@ class Cell {
   HOTLAYERS_HOST_DEVICE Real state() const { return state_; }
   HOTLAYERS_HOST_DEVICE Real hidden() const { return gates_.output * squashed_; }
 
-  struct Gradients {
-    Gates<Real> sums;
-    Real previous;
-  };
-
-  HOTLAYERS_HOST_DEVICE Gradients backward(Real hidden_grad, Real state_grad) const {
+  HOTLAYERS_HOST_DEVICE Slopes<Real> slopes() const {
     const auto [input, forget, candidate, output] = gates_;
-    // The gradients come last in each product, as they are the last to arrive.
-    const Real total = output * (1 - squashed_ * squashed_) * hidden_grad + state_grad;
-    return {{input * (1 - input) * candidate * total, forget * (1 - forget) * previous_ * total,
-             (1 - candidate * candidate) * input * total,
-             output * (1 - output) * squashed_ * hidden_grad},
-            forget * total};
+    return {.state = output * (1 - squashed_ * squashed_),
+            .previous = forget,
+            .input = input * (1 - input) * candidate,
+            .forget = forget * (1 - forget) * previous_,
+            .candidate = (1 - candidate * candidate) * input,
+            .output = output * (1 - output) * squashed_};
   }
 
  private:

@@ -1,15 +1,16 @@
 #pragma once
 
+#include <cuda/std/bit>
 #include <type_traits>
 
 #include "gpu/async_copy.cuh"
 #include "gpu/mma.cuh"
 #include "ops/lstm/cell.h"
-#include "ops/lstm/plan.h"
+#include "ops/lstm/team.cuh"
 
-// One thread's cell in a persistent kernel, for each pass. Only `update` lies between one step's
-// product and the next one's. `fetch` comes a product earlier, and `store` after the message has
-// left.
+// One thread's cells in a persistent kernel, for each pass: `kWidth` neighbouring units of one
+// sequence. Only `update` lies between one product and the next. `fetch` comes a turn earlier,
+// `prepare` while the product runs, and `store` after the message has left.
 
 namespace hotlayers::recurrent {
 
@@ -30,164 +31,290 @@ struct PersistentNumerics {
   }
 };
 
-/// A step is shorter than a read from device memory, so inputs are called into L2 this many ahead.
-inline constexpr int kPrefetchSteps = 4;
-
-class CellBase {
+/// Holds a load in whole registers. Unpacking it where it is issued would wait for it there.
+template <class Value>
+class Fetched {
  public:
-  CellState state;
-  int sequence;
+  __device__ void load(const void* from) {
+    if constexpr (sizeof(Value) == 2) {
+      asm volatile("ld.global.u16 %0, [%1];" : "=r"(words_[0]) : "l"(from));
+    } else {
+      words_ = Words::load(from);
+    }
+  }
 
-  __device__ CellBase(const Recurrence& layer, int direction, int unit)
-      : layer_(layer), direction_(direction), unit_(unit) {}
+  __device__ Value get() const {
+    if constexpr (sizeof(Value) == 2) {
+      return cuda::std::bit_cast<Value>(static_cast<uint16_t>(words_[0]));
+    } else {
+      return cuda::std::bit_cast<Value>(words_);
+    }
+  }
 
-  /// `sequence` may be past the batch. A unit of padding counts as an empty sequence.
-  __device__ void load_state() {
-    state = {0, 0, -1};
-    if (sequence >= layer_.batch || unit_ >= layer_.padded_units()) return;
-    state = {in(layer_.hidden_states), in(layer_.cell_states),
-             unit_ < layer_.units ? layer_.length_of(sequence) : 0};
+ private:
+  using Words = gpu::Vector<uint32_t, (sizeof(Value) + 3) / 4>;
+  Words words_{};
+};
+
+/// A step of a sequence.
+struct Place {
+  int step, sequence;
+  /// Negative where there are no cells: past the batch or the units.
+  int length;
+  int time;
+
+  __device__ bool exists() const { return length >= 0; }
+  __device__ bool is_active() const { return step < length; }
+  __device__ bool is_last() const { return step == length - 1; }
+};
+
+template <class T, int kWidth>
+class CellsBase {
+ public:
+  /// The cell state, or its gradient.
+  using State = gpu::Vector<float, kWidth>;
+
+  __device__ CellsBase(const Recurrence& layer, int direction, int unit)
+      : layer_(layer),
+        direction_(direction),
+        unit_(unit),
+        reversed_(pinned<int>(layer.is_reversed(direction))),
+        row_width_(pinned(layer.directions * layer.padded_units())),
+        in_row_(pinned(direction * layer.padded_units() + unit)),
+        in_outputs_(pinned(layer.sequences.offset_of(0, 0, direction, unit))) {}
+
+  __device__ int length_of(int sequence) const {
+    const bool exists = sequence < layer_.batch && unit_ < layer_.padded_units();
+    return exists ? layer_.length_of(sequence) : -1;
   }
 
  protected:
-  __device__ bool exists() const { return state.length >= 0; }
+  /// A step is shorter than a read from device memory, so inputs are called into L2 this far ahead.
+  static constexpr int kPrefetchSteps = 6;
 
-  __device__ void store_state() const {
-    if (!exists()) return;
-    in(layer_.hidden_states) = state.hidden;
-    in(layer_.cell_states) = state.cell;
+  __device__ Place place_at(int step, int sequence, int length) const {
+    return {step, sequence, length, reversed_ && step < length ? length - 1 - step : step};
   }
 
-  __device__ void move_to(int step) {
-    active_ = step < state.length;
-    time_ = layer_.time_of(step, state.length, direction_);
-    index_ = layer_.in_rows(time_, sequence, direction_, layer_.padded_units(), unit_);
+  /// That many steps on, if the sequence has such a step. Only its time is kept up.
+  __device__ Place ahead(Place place, int steps) const {
+    const bool within =
+        place.is_active() && place.step + steps >= 0 && place.step + steps < place.length;
+    place.time += !within ? 0 : reversed_ ? -steps : steps;
+    return place;
   }
 
-  /// How the time, and the index into a buffer of rows, move from one step to the next.
-  __device__ int time_pace() const { return layer_.is_reversed(direction_) ? -1 : 1; }
-  __device__ int64_t index_pace() const {
-    return int64_t{time_pace() * layer_.batch} * (layer_.directions * layer_.padded_units());
+  /// A zero weight times an infinite input leaves NaN in the units of padding.
+  __device__ bool counts(const Place& place, int i) const {
+    return place.is_active() && unit_ + i < layer_.units;
+  }
+  __device__ bool has_output(int i) const { return unit_ + i < layer_.sequences.units; }
+
+  // Unsigned factors make each of these products one instruction, or two.
+  template <class Element>
+  __device__ Element* in_rows(void* buffer, const Place& place) const {
+    const uint32_t row = place.time * layer_.batch + place.sequence;
+    return static_cast<Element*>(buffer) + (uint64_t{row} * row_width_ + in_row_);
+  }
+
+  __device__ T* output(const Place& place) const {
+    const Sequences& all = layer_.sequences;
+    const int64_t at = in_outputs_ + static_cast<uint32_t>(place.time) * all.time_stride +
+                       static_cast<uint32_t>(place.sequence) * all.batch_stride;
+    return static_cast<T*>(all.data) + at;
+  }
+
+  __device__ State& in_states(void* buffer, const Place& place) const {
+    const int64_t at = layer_.in_states(place.sequence, direction_, layer_.padded_units(), unit_);
+    return *reinterpret_cast<State*>(static_cast<float*>(buffer) + at);
   }
 
   const Recurrence& layer_;
-  int direction_, unit_;
-  bool active_;
-  int time_;
-  int64_t index_;
 
  private:
-  __device__ float& in(void* states) const {
-    return static_cast<float*>(
-        states)[layer_.in_states(sequence, direction_, layer_.padded_units(), unit_)];
-  }
+  int direction_, unit_, reversed_;
+  uint32_t row_width_, in_row_;
+  int64_t in_outputs_;
 };
 
-template <class Math>
-class ForwardCell : public CellBase {
+template <class Math, int kWidth>
+class ForwardCells : public CellsBase<typename Math::Element, kWidth> {
   using T = typename Math::Element;
+  using Base = CellsBase<T, kWidth>;
+  using Base::layer_;
+  template <class Element>
+  using Each = gpu::Vector<Element, kWidth>;
 
  public:
-  using Message = T;
+  using Message = Each<T>;
+  using typename Base::State;
 
-  __device__ ForwardCell(const Recurrence& layer, int direction, int unit)
-      : CellBase(layer, direction, unit) {
+  __device__ ForwardCells(const Recurrence& layer, int direction, int unit)
+      : Base(layer, direction, unit) {
     const int units = layer.padded_units();
+    if (unit >= units) return;
     const auto* biases = static_cast<const Gates<float>*>(layer.biases) + direction * units + unit;
-    if (unit < units) bias_ = biases[0] + biases[layer.directions * units];
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) biases_[i] = biases[i] + biases[layer.directions * units + i];
   }
 
-  __device__ Message first_message() const { return static_cast<T>(state.hidden); }
+  __device__ Place place_of(int steps_done, int sequence, int length) const {
+    return this->place_at(steps_done, sequence, length);
+  }
 
-  __device__ void fetch(int step) {
-    move_to(step);
-    if (exists()) inputs_ = gates();
-    if (step + kPrefetchSteps < state.length) {
-      gpu::prefetch_l2(&gates() + kPrefetchSteps * index_pace());
+  __device__ Message start(const Place& place, State& state) const {
+    if (!place.exists()) return {};
+    state = this->in_states(layer_.cell_states, place);
+    return narrow(this->in_states(layer_.hidden_states, place));
+  }
+
+  __device__ void fetch(const Place& place) {
+    if (!place.exists()) return;
+    inputs_.load(gates(place));
+    gpu::prefetch_l2(gates(this->ahead(place, Base::kPrefetchSteps)));
+  }
+
+  __device__ void prepare(const Place&, const State& state) {
+    const Each<Gates<T>> inputs = inputs_.get();
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) sums_[i] = inputs[i].template as<float>() + biases_[i];
+    sums_ = pinned(sums_);
+    previous_ = state;
+  }
+
+  __device__ Message update(const Place& place, const Each<Gates<float>>& recurrent) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      sums_[i] = sums_[i] + recurrent[i];
+      const Cell<PersistentNumerics<Math>> cell(sums_[i], previous_[i]);
+      state_[i] = cell.state();
+      hidden_[i] = this->counts(place, i) ? cell.hidden() : 0;
     }
+    return narrow(hidden_);
   }
 
-  __device__ Message update(const Gates<float>& recurrent) {
-    sums_ = inputs_.template as<float>() + bias_ + recurrent;
-    previous_ = state.cell;
-    const Cell<PersistentNumerics<Math>> cell(sums_, previous_);
-    if (active_) state.hidden = cell.hidden(), state.cell = cell.state();
-    output_ = static_cast<T>(active_ ? cell.hidden() : 0);
-    return output_;
-  }
-
-  __device__ void store() const {
-    if (!exists()) return;
-    if (unit_ < layer_.sequences.units) {
-      layer_.sequences.at<T>(time_, sequence, direction_, unit_) = output_;
+  __device__ void store(const Place& place, State& state) const {
+    if (!place.exists()) return;
+    state = state_;
+    T* output = this->output(place);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i, output += layer_.sequences.unit_stride) {
+      if (this->has_output(i)) *output = static_cast<T>(hidden_[i]);
+    }
+    if (place.is_last()) {
+      this->in_states(layer_.hidden_states, place) = hidden_;
+      this->in_states(layer_.cell_states, place) = state_;
     }
     if (layer_.cells == nullptr) return;
-    gates() = sums_.template as<T>();
-    static_cast<T*>(layer_.cells)[index_] = static_cast<T>(previous_);
+    Each<Gates<T>> sums;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) sums[i] = sums_[i].template as<T>();
+    sums.store(gates(place));
+    narrow(previous_).store(this->template in_rows<T>(layer_.cells, place));
   }
-
-  __device__ void finish(const Gates<float>&) const { store_state(); }
 
  private:
-  __device__ Gates<T>& gates() const { return static_cast<Gates<T>*>(layer_.gates)[index_]; }
-
-  Gates<float> bias_{}, sums_;
-  Gates<T> inputs_{};
-  float previous_;
-  T output_;
-};
-
-template <class Math>
-class BackwardCell : public CellBase {
-  using T = typename Math::Element;
-
- public:
-  using Message = Gates<T>;
-  using CellBase::CellBase;
-
-  __device__ Message first_message() const { return {}; }
-
-  __device__ void fetch(int steps_done) {
-    const int step = layer_.steps - 1 - steps_done;
-    move_to(step);
-    if (!active_) return;
-    const auto* gates = static_cast<const Gates<T>*>(layer_.gates) + index_;
-    const T* cell = static_cast<const T*>(layer_.cells) + index_;
-    const T* output_grad = &layer_.sequences.at<T>(time_, sequence, direction_, unit_);
-    const bool has_output_grad = layer_.sequences.units > 0;
-    gates_ = *gates;
-    previous_ = *cell;
-    if (has_output_grad) output_grad_ = *output_grad;
-    if (step < kPrefetchSteps) return;
-    gpu::prefetch_l2(gates - kPrefetchSteps * index_pace());
-    gpu::prefetch_l2(cell - kPrefetchSteps * index_pace());
-    if (!has_output_grad) return;
-    gpu::prefetch_l2(output_grad - kPrefetchSteps * time_pace() * layer_.sequences.time_stride);
+  __device__ Gates<T>* gates(const Place& place) const {
+    return this->template in_rows<Gates<T>>(layer_.gates, place);
   }
 
-  /// The final state's gradient waits in `state` until the sequence's last step uses it up.
-  __device__ Message update(float recurrent) {
-    const Cell<PersistentNumerics<Math>> cell(gates_.template as<float>(),
-                                              static_cast<float>(previous_));
-    const auto gradients =
-        cell.backward(static_cast<float>(output_grad_) + state.hidden + recurrent, state.cell);
-    if (active_) state.hidden = 0, state.cell = gradients.previous;
-    gate_grads_ = (active_ ? gradients.sums : Gates<float>{}).template as<T>();
+  __device__ static Each<T> narrow(const Each<float> wide) {
+    Each<T> result;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) result[i] = static_cast<T>(wide[i]);
+    return result;
+  }
+
+  Fetched<Each<Gates<T>>> inputs_;
+  Each<Gates<float>> biases_{}, sums_;
+  Each<float> previous_, state_, hidden_;
+};
+
+template <class Math, int kWidth>
+class BackwardCells : public CellsBase<typename Math::Element, kWidth> {
+  using T = typename Math::Element;
+  using Base = CellsBase<T, kWidth>;
+  using Base::layer_;
+  template <class Element>
+  using Each = gpu::Vector<Element, kWidth>;
+
+ public:
+  using Message = Each<Gates<T>>;
+  using Base::Base;
+  using typename Base::State;
+
+  __device__ Place place_of(int steps_done, int sequence, int length) const {
+    return this->place_at(layer_.steps - 1 - steps_done, sequence, length);
+  }
+
+  __device__ Message start(const Place&, State&) const { return {}; }
+
+  __device__ void fetch(const Place& place) {
+    if (!place.exists()) return;
+    gates_.load(this->template in_rows<Gates<T>>(layer_.gates, place));
+    previous_.load(this->template in_rows<T>(layer_.cells, place));
+    const T* output_grad = this->output(place);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i, output_grad += layer_.sequences.unit_stride) {
+      if (this->has_output(i)) output_grads_[i].load(output_grad);
+    }
+    const Place later = this->ahead(place, -Base::kPrefetchSteps);
+    gpu::prefetch_l2(this->template in_rows<Gates<T>>(layer_.gates, later));
+    gpu::prefetch_l2(this->template in_rows<T>(layer_.cells, later));
+    if (this->has_output(0)) gpu::prefetch_l2(this->output(later));
+  }
+
+  __device__ void prepare(const Place& place, State& state) {
+    const Each<Gates<T>> gates = gates_.get();
+    const Each<T> previous = previous_.get();
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      const Cell<PersistentNumerics<Math>> cell(gates[i].template as<float>(),
+                                                static_cast<float>(previous[i]));
+      slopes_[i] = pinned(cell.slopes());
+      hidden_grads_[i] = static_cast<float>(output_grads_[i].get());
+    }
+    // The final state's gradient joins at the sequence's last step.
+    if (place.exists() && place.is_last()) {
+      state = this->in_states(layer_.cell_states, place);
+      const State final_grads = this->in_states(layer_.hidden_states, place);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) hidden_grads_[i] += final_grads[i];
+    }
+    hidden_grads_ = pinned(hidden_grads_);
+    state_grads_ = state;
+  }
+
+  __device__ Message update(const Place& place, const Each<float>& recurrent) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      const auto gradients = slopes_[i].backward(hidden_grads_[i] + recurrent[i], state_grads_[i]);
+      state_grads_[i] = gradients.previous;
+      gate_grads_[i] = (this->counts(place, i) ? gradients.sums : Gates<float>{}).template as<T>();
+    }
     return gate_grads_;
   }
 
-  __device__ void store() const {
-    if (exists()) static_cast<Gates<T>*>(layer_.gate_grads)[index_] = gate_grads_;
+  __device__ void store(const Place& place, State& state) const {
+    if (!place.exists()) return;
+    state = state_grads_;
+    gate_grads_.store(this->template in_rows<Gates<T>>(layer_.gate_grads, place));
   }
 
-  __device__ void finish(float recurrent) {
-    state.hidden += recurrent;
-    store_state();
+  /// An empty sequence passes the final state's gradient on as it is.
+  __device__ void finish(const Place& place, const State& state, const State& recurrent) const {
+    if (place.length <= 0) return;
+    this->in_states(layer_.hidden_states, place) = recurrent;
+    this->in_states(layer_.cell_states, place) = state;
   }
 
  private:
-  Gates<T> gates_{}, gate_grads_;
-  T previous_{}, output_grad_{};
+  Fetched<Each<Gates<T>>> gates_;
+  Fetched<Each<T>> previous_;
+  Fetched<T> output_grads_[kWidth];
+  Slopes<float> slopes_[kWidth];
+  Each<float> hidden_grads_, state_grads_;
+  Each<Gates<T>> gate_grads_;
 };
 
 }  // namespace hotlayers::recurrent

@@ -7,27 +7,34 @@ namespace {
 /// A team of one block.
 class BlockExchange {
  public:
+  /// In shared memory. Negative for a thread without a column.
+  using Route = int;
+
   __device__ BlockExchange(const Plan& plan, const Launch&, std::byte* shared)
-      : plan_(plan), vectors_(shared + plan.vectors_at) {
+      : plan_(plan), shared_(shared) {
     __syncthreads();
   }
 
-  template <class Message>
-  __device__ void send(int, int tile, int column, int unit, const Message& message) const {
-    if (column >= plan_.columns) return;
-    reinterpret_cast<Message*>(vectors_of(tile) + column * plan_.vector_stride)[unit] = message;
+  __device__ Route route(Turn turn, int column, int at) const {
+    return column < plan_.columns ? vector_at(plan_, buffer_of(turn), column) + at : -1;
   }
 
-  __device__ void flush(int, int) const { __syncthreads(); }
-  __device__ const std::byte* receive(int, int tile) const { return vectors_of(tile); }
+  template <class Piece>
+  __device__ void send(Route route, int skip, const Piece& piece) const {
+    if (route >= 0) *reinterpret_cast<Piece*>(shared_ + route + skip) = piece;
+  }
+
+  __device__ void flush(Turn turn) const { barrier_of(turn).arrive(); }
+  __device__ void receive(Turn turn) const { barrier_of(turn).wait(); }
+  __device__ static int buffer_of(Turn turn) { return turn.tile; }
 
  private:
-  __device__ std::byte* vectors_of(int tile) const {
-    return vectors_ + tile * plan_.columns * plan_.vector_stride;
+  __device__ gpu::NamedBarrier barrier_of(Turn turn) const {
+    return {kExchangeBarriers + turn.tile, plan_.threads};
   }
 
   const Plan& plan_;
-  std::byte* vectors_;
+  std::byte* shared_;
 };
 
 }  // namespace

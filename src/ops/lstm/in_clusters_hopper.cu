@@ -14,49 +14,52 @@ namespace {
 /// which leaves after step n has been read. A block receives all that is sent to it before it ends.
 class ClusterExchange {
  public:
+  struct Route {
+    int to, buffer;
+    /// None for a thread without a column.
+    int blocks;
+  };
+
   __device__ ClusterExchange(const Plan& plan, const Launch&, std::byte* shared)
-      : plan_(plan),
-        barriers_(reinterpret_cast<gpu::Barrier*>(shared)),
-        vectors_(shared + plan.vectors_at) {
-    if (threadIdx.x < 2 * plan.tiles) barriers_[threadIdx.x].init(1);
+      : plan_(plan), shared_(shared) {
+    if (threadIdx.x < 2 * plan.tiles) barrier(threadIdx.x).init(1);
     cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
     cooperative_groups::this_cluster().sync();
   }
 
-  template <class Message>
-  __device__ void send(int step, int tile, int column, int unit, const Message& message) const {
-    constexpr int kLanes = 16 / sizeof(Message);
-    const uint4 packet = gather_packet(message);
-    if (column >= plan_.columns) return;
-    const int buffer = buffer_of(step, tile);
-    const std::byte* to = vectors_of(buffer) + column * plan_.vector_stride + unit / kLanes * 16;
+  __device__ Route route(Turn turn, int column, int at) const {
+    return {vector_at(plan_, buffer_of(turn), column) + (at & -16), buffer_of(turn),
+            column < plan_.columns ? plan_.blocks : 0};
+  }
+
+  template <class Piece>
+  __device__ void send(const Route& route, int skip, const Piece& piece) const {
+    constexpr int kLanes = 16 / sizeof(Piece);
+    const uint4 packet = gather_packet(piece);
     // The lanes that share a packet share out the blocks.
 #pragma unroll 1
-    for (int block = unit % kLanes; block < plan_.blocks; block += kLanes) {
-      barriers_[buffer].store_in_block(block, to, packet);
+    for (int block = threadIdx.x % kLanes; block < route.blocks; block += kLanes) {
+      barrier(route.buffer).store_in_block(block, shared_ + route.to + skip, packet);
     }
   }
 
-  __device__ void flush(int, int) const {}
+  __device__ void flush(Turn) const {}
 
-  __device__ const std::byte* receive(int step, int tile) const {
-    const int buffer = buffer_of(step, tile);
-    if (threadIdx.x == kThreads - 1) {
-      barriers_[buffer].arrive_after_bytes(plan_.columns * plan_.vector_bytes);
-    }
-    barriers_[buffer].wait(step / 2);
-    return vectors_of(buffer);
+  __device__ void receive(Turn turn) const {
+    gpu::Barrier& arrived = barrier(buffer_of(turn));
+    if (threadIdx.x == 0) arrived.arrive_after_bytes(plan_.columns * plan_.vector_bytes);
+    arrived.wait(static_cast<uint32_t>(turn.step) / 2);
   }
+
+  __device__ static int buffer_of(Turn turn) { return 2 * turn.tile + (turn.step & 1); }
 
  private:
-  __device__ static int buffer_of(int step, int tile) { return 2 * tile + (step & 1); }
-  __device__ std::byte* vectors_of(int buffer) const {
-    return vectors_ + buffer * plan_.columns * plan_.vector_stride;
+  __device__ gpu::Barrier& barrier(int buffer) const {
+    return reinterpret_cast<gpu::Barrier*>(shared_)[buffer];
   }
 
   const Plan& plan_;
-  gpu::Barrier* barriers_;
-  std::byte* vectors_;
+  std::byte* shared_;
 };
 
 }  // namespace

@@ -1,3 +1,5 @@
+#include <cuda/atomic>
+
 #include "ops/lstm/persistent.cuh"
 #include "ops/lstm/time_loop.h"
 
@@ -8,70 +10,99 @@ namespace {
 /// word is kEmpty. So a step costs one write and one read, and no barrier across the grid.
 ///
 /// A sender empties its place half a ring ahead. Every block has left that slot, since none lags
-/// by more than two steps of tiles. A fence every few tiles, on both sides, orders the emptying
+/// by more than two steps. A fence every few turns, on both sides, orders the emptying
 /// before the reads that come half a ring later.
 class GridExchange {
   /// A NaN in every type, as is the word below it.
   static constexpr uint32_t kEmpty = 0xFFFFFFFF;
   static constexpr int kFenceInterval = 7;
+  /// The packets that a thread has registers to read at once.
+  static constexpr int kBatch = 4;
   static_assert(2 * kMaxTiles <= kRingSlots / 2 && 2 * kFenceInterval < kRingSlots / 2);
 
  public:
+  struct Route {
+    /// In the ring. `to` is negative for a thread without a packet.
+    int to, emptied;
+  };
+
   __device__ GridExchange(const Plan& plan, const Launch& launch, std::byte* shared)
       : plan_(plan),
         ring_(launch.ring + int64_t{blockIdx.x / plan.blocks} * kRingSlots * slot_bytes()),
-        vectors_(shared + plan.vectors_at) {
+        shared_(shared) {
     __syncthreads();
   }
 
-  template <class Message>
-  __device__ void send(int step, int tile, int column, int unit, const Message& message) const {
-    constexpr int kLanes = 16 / sizeof(Message);
-    const uint4 packet = gather_packet(message);
-    if (column >= plan_.columns || unit % kLanes != 0) return;
-    const int at = column * plan_.vector_bytes + unit * sizeof(Message);
-    const uint32_t turn = turn_of(step, tile);
-    store(slot(turn) + at,
+  __device__ Route route(Turn turn, int column, int at) const {
+    const int in_slot = column * plan_.vector_bytes + at;
+    return {column < plan_.columns && at % 16 == 0 ? slot_at(count(turn)) + in_slot : -1,
+            slot_at(count(turn) + kRingSlots / 2) + in_slot};
+  }
+
+  template <class Piece>
+  __device__ void send(const Route& route, int skip, const Piece& piece) const {
+    const uint4 packet = gather_packet(piece);
+    if (route.to < 0) return;
+    store(ring_ + (route.to + skip),
           gpu::map_words(packet, [](uint32_t word) { return min(word, kEmpty - 1); }));
-    store(slot(turn + kRingSlots / 2) + at, {kEmpty, kEmpty, kEmpty, kEmpty});
+    store(ring_ + (route.emptied + skip), {kEmpty, kEmpty, kEmpty, kEmpty});
   }
 
-  __device__ void flush(int step, int tile) const {
-    if (turn_of(step, tile) % kFenceInterval == 0) __threadfence();
-  }
+  __device__ void flush(Turn turn) const { fence_at_times(turn); }
 
-  __device__ const std::byte* receive(int step, int tile) const {
-    const std::byte* from = slot(turn_of(step, tile));
-    for (int at = threadIdx.x * 16; at < plan_.vector_bytes; at += kThreads * 16) {
-      uint4 packets[kMaxColumns] = {};
-      for (uint32_t highest = kEmpty; highest == kEmpty;) {
-#pragma unroll
-        for (int column = 0; column < kMaxColumns; ++column) {
-          if (column < plan_.columns)
-            packets[column] = load(from + column * plan_.vector_bytes + at);
-        }
-        highest = 0;
-#pragma unroll
-        for (const uint4& packet : packets) {
-          highest = max(max(highest, max(packet.x, packet.y)), max(packet.z, packet.w));
-        }
-      }
-#pragma unroll
-      for (int column = 0; column < kMaxColumns; ++column) {
-        if (column >= plan_.columns) continue;
-        *reinterpret_cast<uint4*>(vectors_ + column * plan_.vector_stride + at) = packets[column];
-      }
+  __device__ void receive(Turn turn) const {
+    const gpu::NamedBarrier readers{kExchangeBarriers, kProductThreads};
+    fence_at_times(turn);
+    readers.wait();
+    // The warps take the columns in turn, and those that have the same one share it out.
+    const int column_bits = 32 - __clz(plan_.columns - 1);
+    const int warp = threadIdx.x / gpu::kWarpSize;
+    const int column = warp & ((1 << column_bits) - 1);
+    if (column < plan_.columns) {
+      collect(shared_ + vector_at(plan_, 0, column),
+              ring_ + (slot_at(count(turn)) + column * plan_.vector_bytes),
+              (warp >> column_bits) * gpu::kWarpSize + gpu::lane_index(),
+              kProductThreads >> column_bits);
     }
-    __syncthreads();
-    return vectors_;
+    readers.wait();
   }
+
+  __device__ static int buffer_of(Turn) { return 0; }
 
  private:
-  __device__ uint32_t turn_of(uint32_t step, int tile) const { return step * plan_.tiles + tile; }
-  __device__ int slot_bytes() const { return plan_.columns * plan_.vector_bytes; }
-  __device__ std::byte* slot(uint32_t turn) const {
-    return ring_ + turn % kRingSlots * slot_bytes();
+  /// Copies a vector as it arrives.
+  __device__ void collect(std::byte* to, const std::byte* from, int thread, int threads) const {
+    const int stride = threads * 16;
+#pragma unroll 1
+    for (int at = thread * 16; at < plan_.vector_bytes;) {
+      uint4 packets[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (at + i * stride < plan_.vector_bytes) packets[i] = load(from + (at + i * stride));
+      }
+      uint32_t highest = 0;
+#pragma unroll
+      for (const uint4& packet : packets) {
+        highest = max(max(highest, max(packet.x, packet.y)), max(packet.z, packet.w));
+      }
+      if (highest == kEmpty) continue;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, at += stride) {
+        if (at < plan_.vector_bytes) *reinterpret_cast<uint4*>(to + at) = packets[i];
+      }
+    }
   }
+
+  __device__ void fence_at_times(Turn turn) const {
+    if (count(turn) % kFenceInterval != 0) return;
+    cuda::atomic_thread_fence(cuda::memory_order_acq_rel, cuda::thread_scope_device);
+  }
+
+  __device__ uint32_t count(Turn turn) const {
+    return static_cast<uint32_t>(turn.step) * plan_.tiles + turn.tile;
+  }
+  __device__ int slot_bytes() const { return plan_.columns * plan_.vector_bytes; }
+  __device__ int slot_at(uint32_t turn) const { return turn % kRingSlots * slot_bytes(); }
 
   __device__ static void store(std::byte* to, uint4 words) {
     asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x),
@@ -88,7 +119,7 @@ class GridExchange {
 
   const Plan& plan_;
   std::byte* ring_;
-  std::byte* vectors_;
+  std::byte* shared_;
 };
 
 }  // namespace

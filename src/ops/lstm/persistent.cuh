@@ -7,136 +7,161 @@
 #include "ops/lstm/cells.cuh"
 #include "ops/lstm/product.cuh"
 
-// The persistent kernel. Its `Exchange` carries each cell's message to all the blocks of the team:
+// The persistent kernel. Product warps hold the weights and turn a tile's vectors into sums. Cell
+// warps turn those into messages, and do all the reading and writing of sequences in between. An
+// `Exchange` makes the next vectors of the whole team out of the messages:
 //
-//   send(step, tile, column, unit, message)  by all the lanes of a warp, for neighbouring units
-//   flush(step, tile)                        by the block, after that tile's sends
-//   receive(step, tile)                      by the block: waits, and returns the tile's vectors
+//   route(turn, column, at)    where a thread's first piece of a message goes: byte `at` of a
+//   vector send(route, skip, piece)   by all the lanes of a cell warp, `skip` bytes further on
+//   flush(turn)                by the cell warps, after that turn's sends
+//   receive(turn)              by the product warps: waits until the vectors are in shared memory,
+//   buffer_of(turn)            in this buffer
+//
+// A tile's sums and vectors need no further guard, as each is rewritten only in answer to the
+// other.
 
 namespace hotlayers::recurrent {
 
-struct Launch {
-  int first_team = 0;
-  std::byte* ring = nullptr;
-};
-
-/// Gives every lane the 16 bytes of neighbouring messages that its own is a part of.
-template <class Message>
-__device__ uint4 gather_packet(const Message& message) {
-  constexpr int kWords = sizeof(Message) < 4 ? 1 : sizeof(Message) / 4;
+/// Gives every lane the packet of 16 bytes that its piece is a part of.
+template <class Piece>
+__device__ uint4 gather_packet(const Piece& piece) {
+  constexpr int kWords = (sizeof(Piece) + 3) / 4;
   gpu::Vector<uint32_t, kWords> mine;
-  if constexpr (sizeof(Message) == 2) {
-    const uint32_t half = cuda::std::bit_cast<uint16_t>(message);
+  if constexpr (sizeof(Piece) == 2) {
+    const uint32_t half = cuda::std::bit_cast<uint16_t>(piece);
     mine[0] = half | __shfl_down_sync(gpu::kFullWarp, half, 1) << 16;
   } else {
-    mine = cuda::std::bit_cast<decltype(mine)>(message);
+    mine = cuda::std::bit_cast<decltype(mine)>(piece);
   }
   const auto word = [&](int i) {
     if constexpr (kWords == 4) return mine[i];
-    return __shfl_sync(gpu::kFullWarp, mine[i % kWords], i * 4 / sizeof(Message),
-                       16 / sizeof(Message));
+    return __shfl_sync(gpu::kFullWarp, mine[i % kWords], i * 4 / sizeof(Piece), 16 / sizeof(Piece));
   };
   return {word(0), word(1), word(2), word(3)};
 }
 
+/// Cuts a message into pieces of at most a packet, ready to be operands.
 template <class Math, class Message>
-__device__ Message rounded(const Message& message) {
-  if constexpr (sizeof(typename Math::Element) == 2) {
-    return message;
+__device__ auto pieces_of(const Message& message) {
+  if constexpr (sizeof(Message) == 2) {
+    return gpu::Vector<Message, 1>{message};
   } else {
-    auto words = cuda::std::bit_cast<gpu::Vector<uint32_t, sizeof(Message) / 4>>(message);
+    constexpr int kWords = sizeof(Message) / 4, kPieceWords = std::min(kWords, 4);
+    auto words = cuda::std::bit_cast<gpu::Vector<uint32_t, kWords>>(message);
 #pragma unroll
     for (uint32_t& word : words.values) word = as_operand<Math>(word);
-    return cuda::std::bit_cast<Message>(words);
+    using Piece = gpu::Vector<uint32_t, kPieceWords>;
+    return cuda::std::bit_cast<gpu::Vector<Piece, kWords / kPieceWords>>(words);
+  }
+}
+
+/// The backward pass needs one more, for the initial state's gradient.
+template <Pass kPass>
+__device__ int count_products(const Recurrence& layer) {
+  return layer.steps + (kPass == Pass::kBackward);
+}
+
+/// One loop for each number of slices, so that a product has no branch in it.
+template <int kSlices = 1, class Math, Pass kPass, class Exchange>
+__device__ void run_product_warp(const Recurrence& layer, const Plan& plan,
+                                 const Product<Math, kPass>& product, const Exchange& exchange) {
+  if constexpr (kSlices <= Product<Math, kPass>::kRegisterSlices) {
+    if (plan.slices > kSlices) return run_product_warp<kSlices + 1>(layer, plan, product, exchange);
+  }
+#pragma unroll 1
+  for (Turn turn; turn.step < count_products<kPass>(layer); turn = turn.next(plan)) {
+    product.template multiply<kSlices>(exchange, turn);
+  }
+}
+
+template <class Math, Pass kPass, int kWidth, class Exchange>
+__device__ void run_cell_warp(const Recurrence& layer, const Plan& plan, const Share& share,
+                              const Exchange& exchange, std::byte* shared) {
+  using Cells = std::conditional_t<kPass == Pass::kForward, ForwardCells<Math, kWidth>,
+                                   BackwardCells<Math, kWidth>>;
+  using Message = typename Cells::Message;
+  const int thread = threadIdx.x - kProductThreads;
+  const int lanes = plan.units / kWidth;
+  const int column = thread / lanes, lane = thread % lanes;
+  Cells cells(layer, share.direction, share.first_unit + lane * kWidth);
+  const Totals<kPass, kWidth> totals(plan, shared, column, lane);
+
+  // Between its turns, what a thread knows of a sequence waits in shared memory.
+  auto* states = reinterpret_cast<typename Cells::State*>(shared + plan.states_at) + thread;
+  auto* lengths = reinterpret_cast<int*>(shared + plan.lengths_at) + thread;
+  const auto state_of = [&](int tile) -> auto& { return states[tile * kMaxCellThreads]; };
+  const int first_sequence = column < plan.columns ? share.first_sequence + column : layer.batch;
+  for (int tile = 0; tile < plan.tiles; ++tile) {
+    lengths[tile * kMaxCellThreads] = cells.length_of(first_sequence + tile * plan.columns);
+  }
+  const auto place_of = [&](Turn turn) {
+    return cells.place_of(min(turn.step, layer.steps - 1),
+                          first_sequence + turn.tile * plan.columns,
+                          lengths[turn.tile * kMaxCellThreads]);
+  };
+
+  constexpr int kPieceBytes = std::min<int>(sizeof(Message), 16);
+  const int piece_at = share.first_unit / kWidth * sizeof(Message) + lane * kPieceBytes;
+  const auto send = [&](Turn turn, const auto& route, const Message& message) {
+    const auto pieces = pieces_of<Math>(message);
+#pragma unroll
+    for (int i = 0; i < sizeof(Message) / kPieceBytes; ++i) {
+      exchange.send(route, i * lanes * kPieceBytes, pieces[i]);
+    }
+    exchange.flush(turn);
+  };
+
+  Place place = place_of({});
+  cells.fetch(place);
+#pragma unroll 1
+  for (Turn turn; turn.step == 0; turn = turn.next(plan)) {
+    send(turn, exchange.route(turn, column, piece_at),
+         cells.start(place_of(turn), state_of(turn.tile)));
+  }
+#pragma unroll 1
+  for (Turn turn; turn.step < layer.steps; turn = turn.next(plan)) {
+    const Turn answer{turn.step + 1, turn.tile};
+    const auto route = pinned(exchange.route(answer, column, piece_at));
+    const Place next = place_of(turn.next(plan));
+    cells.prepare(place, state_of(turn.tile));
+    cells.fetch(next);
+    const Message message = cells.update(place, totals.await(turn.tile));
+    if (answer.step < count_products<kPass>(layer)) send(answer, route, message);
+    cells.store(place, state_of(turn.tile));
+    place = next;
+  }
+  if constexpr (kPass == Pass::kBackward) {
+#pragma unroll 1
+    for (int tile = 0; tile < plan.tiles; ++tile) {
+      cells.finish(place_of({0, tile}), state_of(tile), totals.await(tile));
+    }
   }
 }
 
 template <class Math, Pass kPass, class Exchange>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kProductThreads + kMaxCellThreads, 1)
     recur(const __grid_constant__ Recurrence layer, const __grid_constant__ Plan plan,
           Launch launch) {
-  using Cell = std::conditional_t<kPass == Pass::kForward, ForwardCell<Math>, BackwardCell<Math>>;
-  using Sum = typename Product<Math, kPass>::Sum;
-  extern __shared__ __align__(16) std::byte shared[];
-
-  const int team = launch.first_team + blockIdx.x / plan.blocks;
-  const int direction = team % layer.directions;
-  const int first_sequence = team / layer.directions * plan.tiles * plan.columns;
-  const int first_unit = blockIdx.x % plan.blocks * plan.units;
-  const int unit = threadIdx.x % plan.units;
+  extern __shared__ __align__(16) std::byte memory[];
+  // Through a shuffle, or the compiler would read a slow special register for it in every turn.
+  auto* shared = static_cast<std::byte*>(
+      __cvta_shared_to_generic(__shfl_sync(gpu::kFullWarp, gpu::shared_address(memory), 0)));
 
   // The padding of the vectors meets zero weights, so it only has to be finite.
-  for (int at = plan.vectors_at + threadIdx.x * 16; at < plan.sums_at; at += kThreads * 16) {
+  for (int at = plan.vectors_at + threadIdx.x * 16; at < plan.sums_at; at += plan.threads * 16) {
     *reinterpret_cast<uint4*>(shared + at) = {};
   }
-  const Product<Math, kPass> product(layer, plan, direction, first_unit, shared);
   const Exchange exchange(plan, launch, shared);
+  const Share share = Share::of(layer, plan, launch);
 
-  static_assert(kMaxRounds == 2);
-  Cell cells[kMaxRounds] = {{layer, direction, first_unit + unit},
-                            {layer, direction, first_unit + unit}};
-  const int first_column = threadIdx.x / plan.units;
-  const int round_columns = kThreads / plan.units;
-  const int warp_column = __shfl_sync(gpu::kFullWarp, first_column, 0);
-  const int rounds = max(ceil_div(plan.columns - warp_column, round_columns), 0);
-  const auto for_each_cell = [&](auto&& body) {
-#pragma unroll
-    for (int round = 0; round < kMaxRounds; ++round) {
-      if (round >= rounds) break;
-      body(cells[round], first_column + round * round_columns, round);
-    }
-  };
-  const auto parked = [&](int tile, int round) -> CellState& {
-    auto* states = reinterpret_cast<CellState*>(shared + plan.states_at);
-    return states[(tile * plan.rounds + round) * kThreads + threadIdx.x];
-  };
-
-  // Last to first, so that the first tile's states stay in registers.
-  for (int tile = plan.tiles - 1; tile >= 0; --tile) {
-    for_each_cell([&](Cell& cell, int column, int round) {
-      cell.sequence =
-          column < plan.columns ? first_sequence + tile * plan.columns + column : layer.batch;
-      cell.load_state();
-      if (plan.tiles > 1) parked(tile, round) = cell.state;
-      exchange.send(0, tile, column, first_unit + unit, rounded<Math>(cell.first_message()));
-    });
-    exchange.flush(0, tile);
-  }
-  for_each_cell([&](Cell& cell, int, int) { cell.fetch(0); });
-
-  // One product more than there are steps: the backward pass needs it for the initial state.
-  int sums_offset = 0;
-  for (int step = 0, tile = 0; step <= layer.steps;) {
-    // Two buffers, since a fast warp may start on the next tile while others read this one's.
-    auto* sums = reinterpret_cast<Sum*>(shared + plan.sums_at + sums_offset);
-    sums_offset ^= plan.sums_bytes;
-    product.multiply(exchange.receive(step, tile), sums);
-    __syncthreads();
-
-    const auto total = [&](int column) {
-      return product.total(sums, min(column, plan.columns - 1), unit);
-    };
-    if (step < layer.steps) {
-      for_each_cell([&](Cell& cell, int column, int) {
-        exchange.send(step + 1, tile, column, first_unit + unit,
-                      rounded<Math>(cell.update(total(column))));
-      });
-      exchange.flush(step + 1, tile);
-      for_each_cell([&](Cell& cell, int, int) { cell.store(); });
-    } else {
-      for_each_cell([&](Cell& cell, int column, int) { cell.finish(total(column)); });
-    }
-
-    const int last_tile = tile;
-    if (++tile == plan.tiles) tile = 0, ++step;
-    for_each_cell([&](Cell& cell, int, int round) {
-      if (plan.tiles > 1) {
-        parked(last_tile, round) = cell.state;
-        cell.state = parked(tile, round);
-        cell.sequence += (tile - last_tile) * plan.columns;
-      }
-      if (step < layer.steps) cell.fetch(step);
-    });
+  if (gpu::warp_index() < kProductWarps) {
+    run_product_warp(layer, plan, Product<Math, kPass>(layer, plan, share, shared), exchange);
+  } else if (plan.width == 1) {
+    run_cell_warp<Math, kPass, 1>(layer, plan, share, exchange, shared);
+  } else if (plan.width == 2) {
+    run_cell_warp<Math, kPass, 2>(layer, plan, share, exchange, shared);
+  } else {
+    run_cell_warp<Math, kPass, kMaxWidth>(layer, plan, share, exchange, shared);
   }
 }
 
@@ -145,7 +170,7 @@ template <class Exchange>
 void launch_teams(const Context& context, const Recurrence& layer, const Plan& plan, int teams,
                   const Launch& launch, gpu::LaunchShape shape = {}) {
   shape.grid = teams * plan.blocks;
-  shape.block = kThreads;
+  shape.block = plan.threads;
   shape.shared_bytes = plan.shared_bytes;
   shape.stream = context.stream;
   gpu::dispatch_math(layer.dtype, context.allow_tf32, [&]<class Math>(Math) {

@@ -1,6 +1,7 @@
 #include "ops/lstm/plan.h"
 
 #include <array>
+#include <bit>
 #include <ostream>
 
 namespace hotlayers::recurrent {
@@ -28,18 +29,22 @@ std::ostream& operator<<(std::ostream& out, const Config& config) {
   return out << ", " << config.units << " units, " << config.tiles << " x " << config.columns;
 }
 
-Plan::Plan(const Problem& problem, Pass pass, const Config& config, const DeviceFacts& device)
+Plan::Plan(const Problem& problem, Pass pass, const Config& config, const Target& target)
     : Config(config),
       pass(pass),
       blocks(ceil_div(problem.units, units)),
       teams(problem.directions * ceil_div(problem.batch, columns * tiles)),
-      resident_teams(count_resident(*this, device)),
-      parts(kWarps * kWarpUnits / units),
-      rounds(ceil_div(units * columns, kThreads)) {
+      resident_teams(count_resident(*this, target.device)),
+      parts(kProductWarps * kWarpUnits / units),
+      width(static_cast<int>(std::bit_ceil<unsigned>(ceil_div(units * columns, kMaxCellThreads)))),
+      threads(kProductThreads + round_up(units * columns / width, 32)) {
   const bool forward = pass == Pass::kForward;
   const int slice_units = 32 / size_of(problem.dtype);
   const int unit_bytes = size_of(problem.dtype) * (forward ? 1 : kGates);
-  slices = ceil_div(problem.units, parts * slice_units);
+  // A message of several packets is spread over all of its block's part of the vector.
+  const int depth = width * unit_bytes > 16 ? blocks * units : problem.units;
+  slices = ceil_div(depth, parts * slice_units);
+  spilled_slices = std::max(slices - register_slices(target.is_exact(problem.dtype)), 0);
   vector_bytes = blocks * units * unit_bytes;
 
   // The padding of both strides spreads a warp's accesses over all the banks.
@@ -49,17 +54,17 @@ Plan::Plan(const Problem& problem, Pass pass, const Config& config, const Device
   sums_bytes = parts * columns * sums_stride * (forward ? 16 : 4);
 
   // Clamped, so that a size that is far too large cannot overflow.
-  const int stride = std::min(vector_stride, device.shared_bytes_per_block);
+  buffer_bytes = columns * std::min(vector_stride, target.device.shared_bytes_per_block);
   vectors_at = 2 * kMaxTiles * sizeof(uint64_t);
-  sums_at = vectors_at + count_buffers(config) * columns * stride;
-  states_at = sums_at + 2 * sums_bytes;
-  weights_at = states_at + (tiles > 1 ? tiles * rounds * kThreads * int{sizeof(CellState)} : 0);
-  shared_bytes = weights_at + std::clamp(slices - kRegisterSlices, 0, 1024) * kThreads * 64;
+  sums_at = vectors_at + count_buffers(config) * buffer_bytes;
+  states_at = sums_at + tiles * sums_bytes;
+  lengths_at = states_at + tiles * kMaxCellThreads * width * 4;
+  weights_at = lengths_at + tiles * kMaxCellThreads * 4;
+  shared_bytes = weights_at + std::min(spilled_slices, 1024) * kProductThreads * 64;
 }
 
 bool Plan::fits(const DeviceFacts& device) const {
-  return resident_teams > 0 && rounds <= kMaxRounds &&
-         shared_bytes <= device.shared_bytes_per_block;
+  return resident_teams > 0 && width <= kMaxWidth && shared_bytes <= device.shared_bytes_per_block;
 }
 
 int64_t Plan::ring_bytes() const {

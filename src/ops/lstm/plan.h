@@ -24,29 +24,33 @@ struct Config {
 
 std::ostream& operator<<(std::ostream& out, const Config& config);
 
-inline constexpr int kThreads = 256;
-inline constexpr int kWarps = 8;
+struct Target {
+  const DeviceFacts& device;
+  bool allow_tf32 = false;
+  bool portable = false;
+
+  /// Whether each product takes three, to give float32's accuracy.
+  bool is_exact(DType dtype) const { return dtype == DType::kFloat32 && !allow_tf32; }
+};
+
+inline constexpr int kProductWarps = 8;
+inline constexpr int kProductThreads = 32 * kProductWarps;
+inline constexpr int kMaxCellThreads = 128;
+/// The cells of a tile that one thread may update.
+inline constexpr int kMaxWidth = 4;
 /// The shape of a tensor-core product.
 inline constexpr int kWarpUnits = 16;
 inline constexpr int kMaxColumns = 8;
-inline constexpr int kMaxTiles = 8;
-/// The cells of a tile that one thread may update.
-inline constexpr int kMaxRounds = 2;
-/// A warp multiplies a *slice* at a time: four products, whose weights take 16 registers. Those
-/// past this many lie in shared memory.
-inline constexpr int kRegisterSlices = 8;
+inline constexpr int kMaxTiles = 6;
 inline constexpr int kRingSlots = 32;
 
-/// What a thread knows of a sequence between its steps. In the backward pass, the gradients.
-struct CellState {
-  float hidden, cell;
-  /// Negative where there is no cell.
-  int length;
-};
+/// A warp multiplies a *slice* at a time: four products, whose weights take 16 registers. Those
+/// past this many lie in shared memory.
+constexpr int register_slices(bool exact) { return exact ? 6 : 8; }
 
 /// All that follows from a config, for a problem with at least one sequence.
 struct Plan : Config {
-  Plan(const Problem& problem, Pass pass, const Config& config, const DeviceFacts& device);
+  Plan(const Problem& problem, Pass pass, const Config& config, const Target& target);
 
   bool fits(const DeviceFacts& device) const;
   int64_t ring_bytes() const;
@@ -55,17 +59,21 @@ struct Plan : Config {
   /// Of a team.
   int blocks;
   int teams, resident_teams;
-  /// A block's warps split the product's depth into `parts`, each of `slices`.
-  int parts, slices;
-  int rounds;
+  /// A block's product warps split the depth into `parts`, each of `slices`.
+  int parts, slices, spilled_slices;
+  /// The neighbouring units that a thread of a cell warp updates.
+  int width;
+  int threads;
 
   /// What a team computes for one sequence in one step, and its stride in shared memory.
   int vector_bytes, vector_stride;
+  /// Of a tile's vectors.
+  int buffer_bytes;
   /// From one column's partial sums to the next one's, in units.
   int sums_stride;
   int sums_bytes;
-  /// Shared memory holds barriers, vectors, two buffers of sums, states, and weights.
-  int vectors_at, sums_at, states_at, weights_at, shared_bytes;
+  /// Shared memory holds barriers, vectors, sums, states, lengths and weights.
+  int vectors_at, sums_at, states_at, lengths_at, weights_at, shared_bytes;
 };
 
 }  // namespace hotlayers::recurrent

@@ -5,7 +5,7 @@
 #include "gpu/mma.cuh"
 #include "gpu/runtime.cuh"
 #include "ops/lstm/cell.h"
-#include "ops/lstm/plan.h"
+#include "ops/lstm/team.cuh"
 
 namespace hotlayers::recurrent {
 
@@ -15,89 +15,105 @@ __device__ uint32_t as_operand(uint32_t word) {
   return std::is_same_v<Math, gpu::Tf32Math> ? gpu::Tf32Math::round(word) : word;
 }
 
-/// A block's share of the recurrent product. A warp keeps 16 units' weights for one part of the
-/// depth. In the forward pass a slice's four products are the four gates; in the backward pass they
-/// follow each other along a depth that is four times as long.
+/// A unit's result.
+template <Pass kPass>
+using Sum = std::conditional_t<kPass == Pass::kForward, Gates<float>, float>;
+
+/// Where in shared memory the first tile has a column's sum for a row.
+template <Pass kPass>
+__device__ int sum_at(const Plan& plan, int part, int column, int row) {
+  return plan.sums_at +
+         ((part * plan.columns + column) * plan.sums_stride + row) * sizeof(Sum<kPass>);
+}
+
+/// A warp's share of the recurrent product: it keeps 16 units' weights for one part of the depth.
+/// In the forward pass a slice's four products are the four gates; in the backward pass they follow
+/// each other along a depth that is four times as long.
 template <class Math, Pass kPass>
 class Product {
   static constexpr bool kForward = kPass == Pass::kForward;
   /// Of one vector, for a slice.
   static constexpr int kSliceBytes = kForward ? 32 : 128;
+  /// One load from a vector serves this many products.
+  static constexpr int kReuse = kForward ? 4 : 2;
 
   using Weights = gpu::Vector<uint4, 4>;
-  using Operand = gpu::Vector<uint2, kForward ? 1 : 4>;
+  using Operand = gpu::Vector<uint2, kForward ? 1 : 2>;
 
  public:
-  using Sum = std::conditional_t<kForward, Gates<float>, float>;
+  static constexpr int kRegisterSlices = register_slices(std::is_same_v<Math, gpu::Float32Math>);
 
-  __device__ Product(const Recurrence& layer, const Plan& plan, int direction, int first_unit,
+  __device__ Product(const Recurrence& layer, const Plan& plan, const Share& share,
                      std::byte* shared)
-      : plan_(plan), spilled_(reinterpret_cast<uint4*>(shared + plan.weights_at) + threadIdx.x) {
+      : plan_(plan), shared_(shared) {
     const int part = gpu::warp_index() % plan.parts;
-    const int unit = gpu::warp_index() / plan.parts * kWarpUnits + group();
-    const int depth = part * plan.slices * kSliceBytes + member() * (kForward ? 8 : 16);
-    operand_at_ = group() * plan.vector_stride + depth;
-    sums_at_ = (part * plan.columns + 2 * member()) * plan.sums_stride + unit;
+    const int row = gpu::warp_index() / plan.parts * kWarpUnits + group();
+    const int depth = part * plan.slices * kSliceBytes + member() * sizeof(Operand);
+    operand_at_ = pinned(vector_at(plan, 0, min(group(), plan.columns - 1)) + depth);
+    sums_at_ = pinned(sum_at<kPass>(plan, part, 2 * member(), row));
 
+    const int low = share.first_unit + item_at(row, plan.units, plan.width);
+    const int high = share.first_unit + item_at(row + 8, plan.units, plan.width);
     const auto load = [&](int slice) {
-      return load_weights(layer, direction, first_unit + unit, depth + slice * kSliceBytes);
+      return load_weights(layer, share.direction, low, high, depth + slice * kSliceBytes);
     };
-#pragma unroll
-    for (int slice = 0; slice < kRegisterSlices; ++slice) {
-      weights_[slice] = slice < plan.slices ? load(slice) : Weights{};
-    }
     for (int slice = kRegisterSlices; slice < plan.slices; ++slice) {
       const Weights weights = load(slice);
 #pragma unroll
       for (int i = 0; i < 4; ++i) spilled(slice, i) = weights[i];
     }
-  }
-
-  /// Leaves this warp's partial sums, for `total` to read after a barrier.
-  __device__ void multiply(const std::byte* vectors, Sum* sums) const {
-    float c[4][4] = {};
-    Operand next = load_operand(vectors, 0);
-    const auto add_slice = [&](int slice, const Weights& weights) {
-      const Operand operand = next;
-      next = load_operand(vectors, slice + 1);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) multiply_add(c[i], weights[i], operand[kForward ? 0 : i]);
-    };
 #pragma unroll
     for (int slice = 0; slice < kRegisterSlices; ++slice) {
-      if (slice > 0 && slice == plan_.slices) break;
-      add_slice(slice, weights_[slice]);
+      weights_[slice] = slice < plan.slices ? load(slice) : Weights{};
     }
+  }
+
+  /// Waits for a turn's vectors, and leaves this warp's partial sums. `kSlices` is the plan's, or
+  /// one more than the registers hold if the plan has more.
+  template <int kSlices, class Exchange>
+  __device__ void multiply(const Exchange& exchange, Turn turn) const {
+    const std::byte* vectors =
+        shared_ + pinned(operand_at_ + exchange.buffer_of(turn) * plan_.buffer_bytes);
+    std::byte* sums = shared_ + pinned(sums_at_ + turn.tile * plan_.sums_bytes);
+    const gpu::NamedBarrier written = pinned(sums_barrier(plan_, turn.tile));
+    // Lanes without a column would add most of the traffic of a narrow tile's wide loads.
+    const bool loads = kForward || group() < plan_.columns;
+    exchange.receive(turn);
+
+    float c[kReuse][4] = {};
+    const auto add_slice = [&](int slice, const auto& weights) {
+#pragma unroll
+      for (int first = 0; first < 4; first += kReuse) {
+        const Operand operand =
+            loads ? Operand::load(vectors + slice * kSliceBytes + first * 32) : Operand{};
+#pragma unroll
+        for (int i = 0; i < kReuse; ++i) {
+          multiply_add(c[i], weights(first + i), operand[kForward ? 0 : i]);
+        }
+      }
+    };
+#pragma unroll
+    for (int slice = 0; slice < std::min(kSlices, +kRegisterSlices); ++slice) {
+      add_slice(slice, [&](int i) { return weights_[slice][i]; });
+    }
+    if constexpr (kSlices > kRegisterSlices) {
 #pragma unroll 2
-    for (int slice = kRegisterSlices; slice < plan_.slices; ++slice) {
-      add_slice(slice,
-                {spilled(slice, 0), spilled(slice, 1), spilled(slice, 2), spilled(slice, 3)});
+      for (int slice = kRegisterSlices; slice < plan_.slices; ++slice) {
+        add_slice(slice, [&](int i) { return spilled(slice, i); });
+      }
     }
 
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (2 * member() + i % 2 >= plan_.columns) continue;
-      Sum& sum = sums[sums_at_ + i % 2 * plan_.sums_stride + i / 2 * 8];
+      auto& sum = reinterpret_cast<Sum<kPass>*>(sums)[i % 2 * plan_.sums_stride + i / 2 * 8];
       if constexpr (kForward) {
         sum = {c[0][i], c[1][i], c[2][i], c[3][i]};
       } else {
-        sum = (c[0][i] + c[1][i]) + (c[2][i] + c[3][i]);
+        sum = c[0][i] + c[1][i];
       }
     }
-  }
-
-  __device__ Sum total(const Sum* sums, int column, int unit) const {
-    const Sum* mine = sums + column * plan_.sums_stride + unit;
-    const int stride = plan_.columns * plan_.sums_stride;
-    Sum sum = mine[0];
-    // In doubling batches, whose loads overlap.
-#pragma unroll
-    for (int batch = 1; batch < kWarps; batch *= 2) {
-      if (batch == plan_.parts) break;
-#pragma unroll
-      for (int part = batch; part < 2 * batch; ++part) sum = sum + mine[part * stride];
-    }
-    return sum;
+    written.arrive();
   }
 
  private:
@@ -105,37 +121,34 @@ class Product {
   __device__ static int group() { return gpu::lane_index() / 4; }
   __device__ static int member() { return gpu::lane_index() % 4; }
 
-  __device__ static Weights load_weights(const Recurrence& layer, int direction, int unit,
-                                         int depth) {
+  /// Where in a row of weights the byte of a vector belongs. Only the backward pass has messages of
+  /// several packets, which are not in order.
+  __device__ int in_row(int at) const {
+    if (kForward) return at;
+    constexpr int kUnitBytes = sizeof(Gates<typename Math::Element>);
+    const int packets = plan_.units * kUnitBytes / 16;
+    const int place = at / 16 & (packets - 1);
+    return at + (item_at(place, packets, max(plan_.width * kUnitBytes / 16, 1)) - place) * 16;
+  }
+
+  __device__ Weights load_weights(const Recurrence& layer, int direction, int low_unit,
+                                  int high_unit, int depth) const {
     const int units = layer.padded_units();
     const int gate_bytes = units * sizeof(typename Math::Element);
-    const auto load = [&](int row_unit, int i) -> uint2 {
-      const int at = kForward ? depth : depth + i / 2 * 64 + i % 2 * 8;
-      if (row_unit >= units || at >= (kForward ? 1 : kGates) * gate_bytes) return {};
-      const int64_t row = (direction * units + row_unit) * kGates + (kForward ? i : 0);
+    const auto load = [&](int unit, int i) -> uint2 {
+      const int at = kForward ? depth : in_row(depth + i / 2 * 64) + i % 2 * 8;
+      if (unit >= units || at >= (kForward ? 1 : kGates) * gate_bytes) return {};
+      const int64_t row = (direction * units + unit) * kGates + (kForward ? i : 0);
       const auto* from = static_cast<const std::byte*>(layer.weights) + row * gate_bytes + at;
       return gpu::map_words(__ldg(reinterpret_cast<const uint2*>(from)), as_operand<Math>);
     };
     Weights weights;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint2 low = load(unit, i), high = load(unit + 8, i);
+      const uint2 low = load(low_unit, i), high = load(high_unit, i);
       weights[i] = {low.x, high.x, low.y, high.y};
     }
     return weights;
-  }
-
-  /// Lanes without a column load nothing, which saves most of the traffic of a narrow tile.
-  __device__ Operand load_operand(const std::byte* vectors, int slice) const {
-    if (group() >= plan_.columns || slice >= plan_.slices) return {};
-    const std::byte* from = vectors + operand_at_ + slice * kSliceBytes;
-    if constexpr (kForward) {
-      return Operand::load(from);
-    } else {
-      using Half = gpu::Vector<uint2, 2>;
-      const Half low = Half::load(from), high = Half::load(from + 64);
-      return {low[0], low[1], high[0], high[1]};
-    }
   }
 
   __device__ static void multiply_add(float (&c)[4], uint4 a, uint2 b) {
@@ -148,13 +161,52 @@ class Product {
   }
 
   __device__ uint4& spilled(int slice, int i) const {
-    return spilled_[((slice - kRegisterSlices) * 4 + i) * kThreads];
+    auto* mine = reinterpret_cast<uint4*>(shared_ + plan_.weights_at) + threadIdx.x;
+    return mine[((slice - kRegisterSlices) * 4 + i) * kProductThreads];
   }
 
   const Plan& plan_;
-  uint4* spilled_;
+  std::byte* shared_;
   int operand_at_, sums_at_;
   Weights weights_[kRegisterSlices];
+};
+
+/// A thread of a cell warp adds up the partial sums of its cells.
+template <Pass kPass, int kWidth>
+class Totals {
+ public:
+  __device__ Totals(const Plan& plan, const std::byte* shared, int column, int lane)
+      : plan_(plan),
+        shared_(shared),
+        at_(pinned(sum_at<kPass>(plan, 0, min(column, plan.columns - 1), lane))),
+        part_stride_(pinned(plan.sums_bytes / plan.parts)) {}
+
+  /// Branches on the plan before the wait, and not after it.
+  template <int kParts = kProductWarps / kWidth>
+  __device__ gpu::Vector<Sum<kPass>, kWidth> await(int tile) const {
+    if constexpr (kParts > 1) {
+      if (plan_.parts < kParts) return await<kParts / 2>(tile);
+    }
+    constexpr int kLanes = kProductWarps * kWarpUnits / kParts / kWidth;
+    const std::byte* mine = shared_ + pinned(at_ + tile * plan_.sums_bytes);
+    sums_barrier(plan_, tile).wait();
+
+    gpu::Vector<Sum<kPass>, kWidth> totals;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const auto* sums = reinterpret_cast<const Sum<kPass>*>(mine + part * part_stride_);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        totals[i] = part == 0 ? sums[i * kLanes] : totals[i] + sums[i * kLanes];
+      }
+    }
+    return totals;
+  }
+
+ private:
+  const Plan& plan_;
+  const std::byte* shared_;
+  int at_, part_stride_;
 };
 
 }  // namespace hotlayers::recurrent

@@ -22,10 +22,12 @@ struct Sequences {
     return {buffer, problem.batch * width, width, 1, problem.padded_outputs()};
   }
 
+  HOTLAYERS_HOST_DEVICE int64_t offset_of(int time, int sequence, int direction, int unit) const {
+    return (direction * units + unit) * unit_stride + sequence * batch_stride + time * time_stride;
+  }
   template <class T>
   HOTLAYERS_HOST_DEVICE T& at(int time, int sequence, int direction, int unit) const {
-    return static_cast<T*>(data)[(direction * units + unit) * unit_stride +
-                                 sequence * batch_stride + time * time_stride];
+    return static_cast<T*>(data)[offset_of(time, sequence, direction, unit)];
   }
 };
 

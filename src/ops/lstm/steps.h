@@ -101,7 +101,8 @@ struct CellStep : Step {
     };
 
     Run<Gates<Real>> sums;
-    Run<Real> hidden, next;
+    Run<Real> hidden;
+    Run<Real> next;
     for (int i = 0; i < kRun; ++i) {
       sums[i] = gates[i].template as<Real>() + bias(0)[i] + bias(1)[i] + recurrent[i];
     }
@@ -164,7 +165,7 @@ struct CellGradStep : Step {
       Run<Real> state_grads = Run<Real>::at(layer.cell_states, place.in_states);
       for (int i = 0; i < kRun; ++i) {
         const Cell<Numerics> cell(gates[i].template as<Real>(), previous[i]);
-        const auto gradients = cell.backward(hidden_grads[i], state_grads[i]);
+        const auto gradients = cell.slopes().backward(hidden_grads[i], state_grads[i]);
         state_grads[i] = gradients.previous;
         gate_grads[i] = gradients.sums.template as<T>();
         unprojected[i] = static_cast<T>(cell.hidden());

@@ -13,7 +13,7 @@ std::optional<Plan> plan_persistent([[maybe_unused]] const Context& context, con
     if (context.device.is_cuda()) {
       const Target target{device_facts(context.device.index), context.allow_tf32, context.portable};
       const Config config = forced ? *forced : choose_config(problem, pass, target);
-      if (config.scope != Scope::kStepwise) return Plan(problem, pass, config, target.device);
+      if (config.scope != Scope::kStepwise) return Plan(problem, pass, config, target);
     }
   }
   return std::nullopt;

@@ -6,12 +6,6 @@
 
 namespace hotlayers::recurrent {
 
-struct Target {
-  const DeviceFacts& device;
-  bool allow_tf32 = false;
-  bool portable = false;
-};
-
 /// For each scope, size of block and number of tiles that can run the problem, the fewest columns
 /// that do not add a wave of teams.
 std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Target& target);

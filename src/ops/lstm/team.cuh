@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cuda/std/array>
+#include <cuda/std/bit>
+
+#include "gpu/named_barrier.cuh"
+#include "ops/lstm/plan.h"
+
+// What the warps of a persistent kernel agree on.
+
+namespace hotlayers::recurrent {
+
+/// Makes the compiler compute a value here. It would rather do so where the value is used, which is
+/// after a wait, when the whole team depends on every cycle.
+template <class Value>
+__device__ Value pinned(const Value& value) {
+  auto words = cuda::std::bit_cast<cuda::std::array<uint32_t, sizeof(Value) / 4>>(value);
+#pragma unroll
+  for (uint32_t& word : words) asm volatile("" : "+r"(word));
+  return cuda::std::bit_cast<Value>(words);
+}
+
+struct Launch {
+  int first_team = 0;
+  std::byte* ring = nullptr;
+};
+
+/// A block's share of a layer.
+struct Share {
+  int direction, first_sequence, first_unit;
+
+  __device__ static Share of(const Recurrence& layer, const Plan& plan, const Launch& launch) {
+    const int team = launch.first_team + blockIdx.x / plan.blocks;
+    return {team % layer.directions, team / layer.directions * plan.tiles * plan.columns,
+            static_cast<int>(blockIdx.x % plan.blocks * plan.units)};
+  }
+};
+
+/// Every step gives each tile a turn.
+struct Turn {
+  int step = 0, tile = 0;
+
+  __device__ Turn next(const Plan& plan) const {
+    return tile + 1 < plan.tiles ? Turn{step, tile + 1} : Turn{step + 1, 0};
+  }
+};
+
+/// Where in shared memory a vector lies.
+__device__ inline int vector_at(const Plan& plan, int buffer, int column) {
+  return plan.vectors_at + buffer * plan.buffer_bytes + column * plan.vector_stride;
+}
+
+/// The product warps arrive once a tile's sums are written, and the cell warps wait.
+__device__ inline gpu::NamedBarrier sums_barrier(const Plan& plan, int tile) {
+  return {1 + tile, plan.threads};
+}
+
+/// The barriers from here on belong to the exchange.
+inline constexpr int kExchangeBarriers = 1 + kMaxTiles;
+
+/// A thread owns `run` neighbouring items of a block's `count`, but they lie in shared memory with
+/// every thread's first item first, so that a warp's accesses are dense. Gives the item at a place.
+__device__ inline int item_at(int place, int count, int run) {
+  const int threads = count / run;
+  return place % threads * run + place / threads;
+}
+
+}  // namespace hotlayers::recurrent
