@@ -64,7 +64,7 @@ __device__ int count_products(const Recurrence& layer) {
 /// One loop for each number of slices, so that a product has no branch in it.
 template <int kSlices = 1, class Math, Pass kPass, class Exchange>
 __device__ void run_product_warp(const Recurrence& layer, const Plan& plan,
-                                 const Product<Math, kPass>& product, const Exchange& exchange) {
+                                 Product<Math, kPass>& product, const Exchange& exchange) {
   if constexpr (kSlices <= Product<Math, kPass>::kRegisterSlices) {
     if (plan.slices > kSlices) return run_product_warp<kSlices + 1>(layer, plan, product, exchange);
   }
@@ -155,7 +155,8 @@ __global__ void __launch_bounds__(kProductThreads + kMaxCellThreads, 1)
   const Share share = Share::of(layer, plan, launch);
 
   if (gpu::warp_index() < kProductWarps) {
-    run_product_warp(layer, plan, Product<Math, kPass>(layer, plan, share, shared), exchange);
+    Product<Math, kPass> product(layer, plan, share, shared);
+    run_product_warp(layer, plan, product, exchange);
   } else if (plan.width == 1) {
     run_cell_warp<Math, kPass, 1>(layer, plan, share, exchange, shared);
   } else if (plan.width == 2) {

@@ -44,7 +44,8 @@ Plan::Plan(const Problem& problem, Pass pass, const Config& config, const Target
   // A message of several packets is spread over all of its block's part of the vector.
   const int depth = width * unit_bytes > 16 ? blocks * units : problem.units;
   slices = ceil_div(depth, parts * slice_units);
-  spilled_slices = std::max(slices - register_slices(target.is_exact(problem.dtype)), 0);
+  const int held = register_slices(target.is_exact(problem.dtype));
+  spilled_slices = slices > held ? slices - held + 1 : 0;
   vector_bytes = blocks * units * unit_bytes;
 
   // The padding of both strides spreads a warp's accesses over all the banks.

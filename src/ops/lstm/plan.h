@@ -44,8 +44,8 @@ inline constexpr int kMaxColumns = 8;
 inline constexpr int kMaxTiles = 6;
 inline constexpr int kRingSlots = 32;
 
-/// A warp multiplies a *slice* at a time: four products, whose weights take 16 registers. Those
-/// past this many lie in shared memory.
+/// A warp multiplies a *slice* at a time: four products, whose weights take 16 registers. With more
+/// than this many, the last of them and the rest are *spilled* to shared memory.
 constexpr int register_slices(bool exact) { return exact ? 6 : 8; }
 
 /// All that follows from a config, for a problem with at least one sequence.

@@ -39,6 +39,7 @@ class Product {
 
   using Weights = gpu::Vector<uint4, 4>;
   using Operand = gpu::Vector<uint2, kForward ? 1 : 2>;
+  using Sums = float[kReuse][4];
 
  public:
   static constexpr int kRegisterSlices = register_slices(std::is_same_v<Math, gpu::Float32Math>);
@@ -57,7 +58,7 @@ class Product {
     const auto load = [&](int slice) {
       return load_weights(layer, share.direction, low, high, depth + slice * kSliceBytes);
     };
-    for (int slice = kRegisterSlices; slice < plan.slices; ++slice) {
+    for (int slice = plan.slices - plan.spilled_slices; slice < plan.slices; ++slice) {
       const Weights weights = load(slice);
 #pragma unroll
       for (int i = 0; i < 4; ++i) spilled(slice, i) = weights[i];
@@ -71,36 +72,22 @@ class Product {
   /// Waits for a turn's vectors, and leaves this warp's partial sums. `kSlices` is the plan's, or
   /// one more than the registers hold if the plan has more.
   template <int kSlices, class Exchange>
-  __device__ void multiply(const Exchange& exchange, Turn turn) const {
+  __device__ void multiply(const Exchange& exchange, Turn turn) {
     const std::byte* vectors =
         shared_ + pinned(operand_at_ + exchange.buffer_of(turn) * plan_.buffer_bytes);
     std::byte* sums = shared_ + pinned(sums_at_ + turn.tile * plan_.sums_bytes);
     const gpu::NamedBarrier written = pinned(sums_barrier(plan_, turn.tile));
-    // Lanes without a column would add most of the traffic of a narrow tile's wide loads.
-    const bool loads = kForward || group() < plan_.columns;
     exchange.receive(turn);
 
-    float c[kReuse][4] = {};
-    const auto add_slice = [&](int slice, const auto& weights) {
-#pragma unroll
-      for (int first = 0; first < 4; first += kReuse) {
-        const Operand operand =
-            loads ? Operand::load(vectors + slice * kSliceBytes + first * 32) : Operand{};
-#pragma unroll
-        for (int i = 0; i < kReuse; ++i) {
-          multiply_add(c[i], weights(first + i), operand[kForward ? 0 : i]);
-        }
-      }
-    };
-#pragma unroll
-    for (int slice = 0; slice < std::min(kSlices, +kRegisterSlices); ++slice) {
-      add_slice(slice, [&](int i) { return weights_[slice][i]; });
-    }
-    if constexpr (kSlices > kRegisterSlices) {
-#pragma unroll 2
-      for (int slice = kRegisterSlices; slice < plan_.slices; ++slice) {
-        add_slice(slice, [&](int i) { return spilled(slice, i); });
-      }
+    Sums c = {};
+    if constexpr (kSlices <= kRegisterSlices) {
+      add_held<kSlices>(c, vectors);
+    } else {
+      // The two warps of a scheduler differ, so that shared memory and tensor cores work at once.
+      const bool spilled_first = threadIdx.x < kProductThreads / 2;
+      if (spilled_first) add_spilled(c, vectors);
+      add_held<kWindow>(c, vectors);
+      if (!spilled_first) add_spilled(c, vectors);
     }
 
 #pragma unroll
@@ -117,6 +104,46 @@ class Product {
   }
 
  private:
+  /// If weights are spilled, they pass through this slice's registers, each a slice ahead of its
+  /// use.
+  static constexpr int kWindow = kRegisterSlices - 1;
+
+  __device__ Operand load_operand(const std::byte* vectors, int slice, int product) const {
+    // Lanes without a column would add most of the traffic of a narrow tile's wide loads.
+    if (!kForward && group() >= plan_.columns) return {};
+    return Operand::load(vectors + slice * kSliceBytes + product * 32);
+  }
+
+  template <int kSlices>
+  __device__ void add_held(Sums& c, const std::byte* vectors) const {
+    Operand operand;
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (i % kReuse == 0) operand = load_operand(vectors, slice, i);
+        multiply_add(c[i % kReuse], weights_[slice][i], operand[kForward ? 0 : i % 2]);
+      }
+    }
+  }
+
+  __device__ void add_spilled(Sums& c, const std::byte* vectors) {
+    Operand operand, coming = load_operand(vectors, kWindow, 0);
+#pragma unroll 1
+    for (int slice = kWindow; slice < plan_.slices; ++slice) {
+      const int next = slice + 1 < plan_.slices ? slice + 1 : kWindow;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (i % kReuse == 0) {
+          operand = coming;
+          coming = load_operand(vectors, i + kReuse < 4 ? slice : next, (i + kReuse) % 4);
+        }
+        multiply_add(c[i % kReuse], weights_[kWindow][i], operand[kForward ? 0 : i % 2]);
+        weights_[kWindow][i] = spilled(next, i);
+      }
+    }
+  }
+
   /// A lane's (g, t), as gpu/mma.cuh names them.
   __device__ static int group() { return gpu::lane_index() / 4; }
   __device__ static int member() { return gpu::lane_index() % 4; }
@@ -162,7 +189,7 @@ class Product {
 
   __device__ uint4& spilled(int slice, int i) const {
     auto* mine = reinterpret_cast<uint4*>(shared_ + plan_.weights_at) + threadIdx.x;
-    return mine[((slice - kRegisterSlices) * 4 + i) * kProductThreads];
+    return mine[((slice - kWindow) * 4 + i) * kProductThreads];
   }
 
   const Plan& plan_;

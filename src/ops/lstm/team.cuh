@@ -61,8 +61,8 @@ inline constexpr int kExchangeBarriers = 1 + kMaxTiles;
 /// A thread owns `run` neighbouring items of a block's `count`, but they lie in shared memory with
 /// every thread's first item first, so that a warp's accesses are dense. Gives the item at a place.
 __device__ inline int item_at(int place, int count, int run) {
-  const int threads = count / run;
-  return place % threads * run + place / threads;
+  const int thread_bits = __ffs(count) - __ffs(run);  // Both are powers of two.
+  return (place * run & (count - 1)) + (place >> thread_bits);
 }
 
 }  // namespace hotlayers::recurrent
