@@ -4,6 +4,8 @@
 #include <hotlayers/error.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
+#include <numeric>
 #include <string>
 
 namespace hotlayers::bindings {
@@ -52,16 +54,74 @@ CUstream_st* current_stream(int device) {
   return static_cast<CUstream_st*>(stream);
 }
 
-Dims dims_of(torch::headeronly::IntHeaderOnlyArrayRef values) {
-  return Dims(std::span(values.data(), values.size()));
+Sizes strides_of(const Tensor& tensor) {
+  const auto strides = tensor.strides();
+  return {strides.data(), strides.size()};
+}
+
+/// The one stride that steps through these axes, if there is one.
+std::optional<int64_t> merged_stride(Sizes sizes, Sizes strides) {
+  int64_t stride = 1;
+  int64_t extent = 1;
+  for (size_t axis = sizes.size(); axis-- > 0;) {
+    if (sizes[axis] == 1) continue;
+    if (extent == 1) stride = strides[axis];
+    if (strides[axis] != stride * extent) return std::nullopt;
+    extent *= sizes[axis];
+  }
+  return stride;
 }
 
 }  // namespace
 
-TensorView view_of(const char* name, const Tensor& tensor) {
+Sizes sizes_of(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  return {sizes.data(), sizes.size()};
+}
+
+int64_t product(Sizes sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies{});
+}
+
+std::string describe(Sizes sizes) {
+  std::string text;
+  for (const int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+void check_shape(const char* op, const char* name, const Tensor& tensor, Sizes expected) {
+  if (std::ranges::equal(sizes_of(tensor), expected)) return;
+  throw InvalidArgument(std::string(op) + ": " + name + " has shape " + describe(sizes_of(tensor)) +
+                        ", expected " + describe(expected));
+}
+
+int32_t type_code_of(const Tensor& tensor) {
+  int32_t code = 0;
+  aoti_torch_get_dtype(tensor.get(), &code);
+  return code;
+}
+
+TensorView view_of(const char* name, const Tensor& tensor, std::optional<DType> dtype) {
   const Device device = device_of(name, tensor);
-  return {const_cast<void*>(tensor.const_data_ptr()), dtype_of(name, tensor), device,
-          dims_of(tensor.sizes()), dims_of(tensor.strides())};
+  return {const_cast<void*>(tensor.const_data_ptr()), dtype ? *dtype : dtype_of(name, tensor),
+          device, Dims(sizes_of(tensor)), Dims(strides_of(tensor))};
+}
+
+TensorView flat_view_of(const char* name, const Tensor& tensor, size_t row_axes,
+                        std::vector<Tensor>& copies, std::optional<DType> dtype) {
+  const Device device = device_of(name, tensor);
+  const Sizes sizes = sizes_of(tensor);
+  const Sizes strides = strides_of(tensor);
+  const size_t leading = sizes.size() - row_axes;
+  const Dims shape{product(sizes.first(leading)), product(sizes.last(row_axes))};
+  const auto row_stride = merged_stride(sizes.first(leading), strides.first(leading));
+  const bool flat = row_stride && merged_stride(sizes.last(row_axes), strides.last(row_axes)) == 1;
+  const Tensor& shown = flat ? tensor : copies.emplace_back(torch::stable::contiguous(tensor));
+  return {const_cast<void*>(shown.const_data_ptr()),
+          dtype ? *dtype : dtype_of(name, tensor),
+          device,
+          shape,
+          {flat && shape[0] > 1 ? *row_stride : shape[1], 1}};
 }
 
 std::optional<ConstTensorView> view_of(const char* name, const std::optional<Tensor>& tensor) {
@@ -69,11 +129,11 @@ std::optional<ConstTensorView> view_of(const char* name, const std::optional<Ten
   return view_of(name, *tensor);
 }
 
-Tensor new_tensor(const Tensor& like, const Dims& shape, std::optional<ScalarType> dtype) {
-  return torch::stable::new_empty(like, {shape.begin(), shape.end()}, dtype);
+Tensor new_tensor(const Tensor& like, Sizes shape, std::optional<ScalarType> dtype) {
+  return torch::stable::new_empty(like, {shape.data(), shape.size()}, dtype);
 }
 
-Tensor new_like(const Tensor& like) { return new_tensor(like, dims_of(like.sizes())); }
+Tensor new_like(const Tensor& like) { return new_tensor(like, sizes_of(like)); }
 
 Call::Call(const char* name, const Tensor& tensor, int64_t flags)
     : tensor_(tensor),

@@ -6,19 +6,42 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
+#include <string>
+#include <vector>
 
 namespace hotlayers::bindings {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 
-/// `name` is for the error, if the type or the device is not one of ours.
-TensorView view_of(const char* name, const Tensor& tensor);
+/// A shape of any rank.
+using Sizes = std::span<const int64_t>;
+
+Sizes sizes_of(const Tensor& tensor);
+int64_t product(Sizes sizes);
+std::string describe(Sizes sizes);
+void check_shape(const char* op, const char* name, const Tensor& tensor, Sizes expected);
+
+/// Unlike scalar_type(), it also serves types that are newer than the ABI.
+int32_t type_code_of(const Tensor& tensor);
+
+/// `name` is for the error, if the type or the device is not one of ours. `dtype` overrides the
+/// tensor's.
+TensorView view_of(const char* name, const Tensor& tensor, std::optional<DType> dtype = {});
 std::optional<ConstTensorView> view_of(const char* name, const std::optional<Tensor>& tensor);
 
+/// As a matrix whose rows are the last `row_axes` axes, and contiguous. If the strides do not allow
+/// that, it shows a copy, which joins `copies`.
+TensorView flat_view_of(const char* name, const Tensor& tensor, size_t row_axes,
+                        std::vector<Tensor>& copies, std::optional<DType> dtype = {});
+
 /// A new tensor on the device of `like`, by default of its type.
-Tensor new_tensor(const Tensor& like, const Dims& shape,
-                  std::optional<ScalarType> dtype = std::nullopt);
+Tensor new_tensor(const Tensor& like, Sizes shape, std::optional<ScalarType> dtype = {});
+inline Tensor new_tensor(const Tensor& like, std::initializer_list<int64_t> shape,
+                         std::optional<ScalarType> dtype = {}) {
+  return new_tensor(like, Sizes(shape.begin(), shape.size()), dtype);
+}
 
 /// Contiguous, whatever the strides of `like`.
 Tensor new_like(const Tensor& like);

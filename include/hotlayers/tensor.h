@@ -11,7 +11,21 @@
 
 namespace hotlayers {
 
-enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64 };
+enum class DType {
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kInt32,
+  kInt64,
+  // Only stack and unstack take these.
+  kBool,
+  kUInt8,
+  kInt8,
+  kInt16,
+  kComplex64,
+  kComplex128,
+};
 
 /// Bytes in one element.
 HOTLAYERS_API int size_of(DType dtype);

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 
@@ -35,12 +35,19 @@ class _Operators:
 ops = _Operators()
 
 
+def refuse_second_derivative(backward_operator: str, layer: str) -> None:
+    def refuse(ctx: Any, *gradients: Any) -> NoReturn:
+        raise RuntimeError(f"hotlayers: {layer} has no second derivative")
+
+    torch.library.register_autograd(f"hotlayers::{backward_operator}", refuse)
+
+
 def _allows_tf32(family: str) -> bool:
     backend = torch.backends.cudnn.rnn if family == "rnn" else torch.backends.cuda.matmul
     return bool(backend.fp32_precision == "tf32")
 
 
-def flags(dtype: torch.dtype, family: Literal["matmul", "rnn"] = "matmul") -> int:
+def flags(dtype: torch.dtype | None = None, family: Literal["matmul", "rnn"] = "matmul") -> int:
     """The options of a call, as the bits that bindings/torch/views.cpp reads.
 
     `family` says which of torch's TF32 settings applies.

@@ -15,13 +15,19 @@ struct DTypeFacts {
 };
 
 const DTypeFacts& facts_of(DType dtype) {
-  static constexpr std::array<DTypeFacts, 6> kFacts{{
+  static constexpr std::array<DTypeFacts, 12> kFacts{{
       {"float16", 2},
       {"bfloat16", 2},
       {"float32", 4},
       {"float64", 8},
       {"int32", 4},
       {"int64", 8},
+      {"bool", 1},
+      {"uint8", 1},
+      {"int8", 1},
+      {"int16", 2},
+      {"complex64", 8},
+      {"complex128", 16},
   }};
   return kFacts.at(static_cast<size_t>(dtype));
 }

@@ -24,7 +24,7 @@ class Arena {
   }
 
   /// Allows for a workspace at any address.
-  size_t bytes_needed() const { return used_ + kAlignment; }
+  size_t bytes_needed() const { return used_ == 0 ? 0 : used_ + kAlignment; }
 
  private:
   static constexpr size_t kAlignment = 256;

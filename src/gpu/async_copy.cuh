@@ -11,12 +11,28 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-/// Copies 16 bytes past the L1 cache, or writes zeros without touching `from`.
-__device__ inline void copy_or_zero_async(uint32_t to, const void* from, bool zero) {
-  asm volatile(
-      "{ .reg .pred zero; setp.ne.b32 zero, %2, 0;\n"
-      "  cp.async.cg.shared.global [%0], [%1], 16, zero; }" ::"r"(to),
-      "l"(from), "r"(static_cast<int>(zero)));
+/// Copies 16 bytes past the L1 cache, or 8 through it, or writes zeros without touching `from`.
+template <int kBytes = 16>
+__device__ void copy_or_zero_async(uint32_t to, const void* from, bool zero) {
+  if constexpr (kBytes == 16) {
+    asm volatile(
+        "{ .reg .pred zero; setp.ne.b32 zero, %2, 0;\n"
+        "  cp.async.cg.shared.global [%0], [%1], 16, zero; }" ::"r"(to),
+        "l"(from), "r"(static_cast<int>(zero)));
+  } else {
+    static_assert(kBytes == 8);
+    asm volatile(
+        "{ .reg .pred zero; setp.ne.b32 zero, %2, 0;\n"
+        "  cp.async.ca.shared.global [%0], [%1], 8, zero; }" ::"r"(to),
+        "l"(from), "r"(static_cast<int>(zero)));
+  }
+}
+
+/// Until at most this many of the thread's committed groups are in flight. Unlike CUDA's own, it
+/// keeps the compiler from moving reads across it, so no barrier has to follow.
+template <int kGroups>
+__device__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroups) : "memory");
 }
 
 /// The block's threads copy `bytes`, a multiple of 16, as one committed group.

@@ -4,6 +4,7 @@
 #include <cuda_fp16.h>
 #include <hotlayers/tensor.h>
 
+#include <cuda/std/bit>
 #include <type_traits>
 
 namespace hotlayers::gpu {
@@ -22,6 +23,35 @@ struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vector {
   __device__ void store(void* to) const { *static_cast<Vector*>(to) = *this; }
 };
 
+/// Holds a load from global memory in whole registers, and zeros until then. Unpacking it where it
+/// is issued would wait for it there.
+template <class Value>
+class Fetched {
+ public:
+  __device__ void load(const void* from) {
+    if constexpr (sizeof(Value) == 1) {
+      words_[0] = *static_cast<const uint8_t*>(from);
+    } else if constexpr (sizeof(Value) == 2) {
+      asm volatile("ld.global.u16 %0, [%1];" : "=r"(words_[0]) : "l"(from));
+    } else {
+      words_ = Words::load(from);
+    }
+  }
+
+  __device__ Value get() const {
+    if constexpr (sizeof(Value) < 4) {
+      using Bits = std::conditional_t<sizeof(Value) == 1, uint8_t, uint16_t>;
+      return cuda::std::bit_cast<Value>(static_cast<Bits>(words_[0]));
+    } else {
+      return cuda::std::bit_cast<Value>(words_);
+    }
+  }
+
+ private:
+  using Words = Vector<uint32_t, (sizeof(Value) + 3) / 4>;
+  Words words_{};
+};
+
 /// Calls `body` with a value of the C++ type of a checked floating dtype.
 template <class Body>
 decltype(auto) dispatch_float(DType dtype, const Body& body) {
@@ -29,6 +59,11 @@ decltype(auto) dispatch_float(DType dtype, const Body& body) {
   if (dtype == DType::kBFloat16) return body(__nv_bfloat16{});
   if (dtype == DType::kFloat32) return body(float{});
   return body(double{});
+}
+
+template <class Body>
+void dispatch_accumulator(DType dtype, const Body& body) {
+  dtype == DType::kFloat64 ? body(double{}) : body(float{});
 }
 
 /// Parameters, whose floating type need not be the data's.

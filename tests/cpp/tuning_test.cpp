@@ -1,6 +1,8 @@
 #include "ops/sparse_conv/tuning.h"
 
 #include "harness.h"
+#include "ops/lstm/tuning.h"
+#include "ops/norm/tuning.h"
 
 namespace hotlayers::testing {
 namespace {
@@ -9,7 +11,8 @@ using gpu::GemmConfig;
 using sparse::choose_config;
 using sparse::ConvProblem;
 
-const DeviceFacts kH100{"H100", 90, 132, 227 * 1024};
+const DeviceFacts kH100{
+    "H100", 90, 132, 227 * 1024, {0, 0, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7}};
 const std::array<DeviceFacts, 4> kCards{{kH100,
                                          {"A100", 80, 108, 163 * 1024},
                                          {"RTX 4090", 89, 128, 99 * 1024},
@@ -54,6 +57,59 @@ TEST(Tuning, ChoosesTheMeasuredWinnersOnAnH100) {
   EXPECT_EQ(choice(440'000, 128), "hopper 256x128");
   EXPECT_EQ(choice(440'000, 256), "hopper 128x256");
   EXPECT_EQ(choice(3'500, 256), "hopper 128x64");
+}
+
+recurrent::Problem lstm_problem(DType dtype, int batch, int units, int directions) {
+  return {.dtype = dtype,
+          .steps = 250,
+          .batch = batch,
+          .directions = directions,
+          .inputs = units,
+          .units = units,
+          .outputs = units};
+}
+
+TEST(Tuning, ChoosesAnLstmPlanThatFitsTheCard) {
+  using namespace recurrent;
+  std::mt19937 random(3);
+  for (int trial = 0; trial < 2000; ++trial) {
+    const auto draw = [&](int bits) {
+      return static_cast<int>(random() % (2U << random() % bits)) + 1;
+    };
+    const Target target{kCards.at(trial % 4), random() % 2 == 0, random() % 2 == 0};
+    const Problem problem = lstm_problem(kFloatTypes.at(random() % 4), draw(12), draw(14), draw(1));
+    const Pass pass = random() % 2 == 0 ? Pass::kForward : Pass::kBackward;
+    const Config config = recurrent::choose_config(problem, pass, target);
+    SCOPED_TRACE(concat("trial ", trial, ": ", config));
+    if (config.scope == Scope::kStepwise) continue;
+    EXPECT_TRUE(Plan(problem, pass, config, target).fits(target.device));
+    EXPECT_TRUE(config.scope != Scope::kCluster ||
+                uses_hopper_path(target.device, target.portable));
+  }
+}
+
+TEST(Tuning, ChoosesANormKernelThatFitsTheCardAndCoversTheRow) {
+  std::mt19937 random(3);
+  for (int trial = 0; trial < 2000; ++trial) {
+    const auto draw = [&](int count) { return static_cast<int>(random() % count); };
+    const DeviceFacts& card = kCards.at(trial % 4);
+    const int run = std::array{1, 4, 8}.at(draw(3));
+    const norms::Traits traits{
+        draw(2) == 0, false,          1 + draw(100'000), int64_t{run} * (1 + draw(1 << draw(20))),
+        run,          2 + 2 * draw(6)};
+    const norms::Config config = norms::choose_config(traits, card, draw(2) == 0);
+    SCOPED_TRACE(concat("trial ", trial, ": ", config));
+    if (config.kernel == norms::Config::Kernel::kGeneral) {
+      EXPECT_GT(traits.width, 200'000);
+      continue;
+    }
+    EXPECT_GE(config.blocks * config.row_threads * config.columns, traits.width);
+    EXPECT_LE(config.threads, norms::max_threads(traits.backward, config.columns));
+    EXPECT_EQ(config.threads % 32, 0);
+    EXPECT_LT(config.shared_bytes, card.shared_bytes_per_block);
+    EXPECT_TRUE(config.blocks == 1 || config.clustered ||
+                config.teams * config.blocks <= card.multiprocessors);
+  }
 }
 
 }  // namespace

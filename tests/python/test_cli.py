@@ -113,6 +113,17 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path):
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize(
+    ("operator", "match"), [("norm", "4096 RMSNorm, forward and"), ("stack", "[32, 256], dim 2")]
+)
+def test_bench_shows_the_floor_apart_from_the_peers(tmp_path, operator, match):
+    assert main(["bench", operator, "--match", match, "--output", str(tmp_path)]) == 0
+    (result,) = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert result["floor"] > 0
+    assert "torch" in result["measured_peers"]
+    assert "floor" not in result["measured_peers"]
+
+
 def test_bench_does_not_time_a_wrong_result(tmp_path, monkeypatch, capsys):
     right = sparse.submanifold_conv
     monkeypatch.setattr(sparse, "submanifold_conv", lambda *args: 1.01 * right(*args))
@@ -126,5 +137,5 @@ def test_bench_names_missing_scans(tmp_path, capsys):
 
 
 def test_a_recorded_peer_is_labelled_and_gives_way_to_its_own_run():
-    assert Result("", "", "", 1, {"b": 9}, Recorded("a", 4)).best_peer == ("a (recorded)", 4)
-    assert Result("", "", "", 1, {"a": 9}, Recorded("a", 4)).best_peer == ("a", 9)
+    assert Result("", "", "", 1, {"b": 9}, Recorded("a", 4)).peers == {"b": 9, "a (recorded)": 4}
+    assert Result("", "", "", 1, {"a": 9}, Recorded("a", 4)).peers == {"a": 9}

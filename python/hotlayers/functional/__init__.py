@@ -1,5 +1,7 @@
 """Operators as functions."""
 
+from hotlayers.functional._norm import layer_norm, rms_norm
 from hotlayers.functional._sparse_conv import sparse_conv
+from hotlayers.functional._stack import stack
 
-__all__ = ["sparse_conv"]
+__all__ = ["layer_norm", "rms_norm", "sparse_conv", "stack"]

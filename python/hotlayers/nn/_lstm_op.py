@@ -1,12 +1,12 @@
 """Teaches autograd and torch.compile the compiled LSTM operators."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hotlayers._native import flags, ops
+from hotlayers._native import flags, ops, refuse_second_derivative
 
 
 class Sizes(NamedTuple):
@@ -38,7 +38,7 @@ def lstm(
     if torch.compiler.is_compiling():
         results = torch.ops.hotlayers.lstm(input, weights, *state, *rest)
     elif training:
-        results = _Eager.apply(rest, input, *state, *weights)  # type: ignore[no-untyped-call]
+        results = _Eager.apply(rest, input, *state, *weights)
     else:
         results = ops.lstm(input, weights, *state, *rest)
     output, hidden, cell, _ = results
@@ -108,11 +108,7 @@ def _gradients(
     return input_grad, [next(gradients, None) for _ in weights], *state_grads
 
 
-def _refuse(ctx: Any, *gradients: Any) -> NoReturn:
-    raise RuntimeError("hotlayers: the LSTM has no second derivative")
-
-
 torch.library.register_fake("hotlayers::lstm", _forward_shapes)
 torch.library.register_fake("hotlayers::lstm_backward", _backward_shapes)
 torch.library.register_autograd("hotlayers::lstm", _backward, setup_context=_save)
-torch.library.register_autograd("hotlayers::lstm_backward", _refuse)
+refuse_second_derivative("lstm_backward", "the LSTM")

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cuda/std/bit>
 #include <type_traits>
 
 #include "gpu/async_copy.cuh"
@@ -29,31 +28,6 @@ struct PersistentNumerics {
 #endif
     return tanhf(x);
   }
-};
-
-/// Holds a load in whole registers. Unpacking it where it is issued would wait for it there.
-template <class Value>
-class Fetched {
- public:
-  __device__ void load(const void* from) {
-    if constexpr (sizeof(Value) == 2) {
-      asm volatile("ld.global.u16 %0, [%1];" : "=r"(words_[0]) : "l"(from));
-    } else {
-      words_ = Words::load(from);
-    }
-  }
-
-  __device__ Value get() const {
-    if constexpr (sizeof(Value) == 2) {
-      return cuda::std::bit_cast<Value>(static_cast<uint16_t>(words_[0]));
-    } else {
-      return cuda::std::bit_cast<Value>(words_);
-    }
-  }
-
- private:
-  using Words = gpu::Vector<uint32_t, (sizeof(Value) + 3) / 4>;
-  Words words_{};
 };
 
 /// A step of a sequence.
@@ -225,7 +199,7 @@ class ForwardCells : public CellsBase<typename Math::Element, kWidth> {
     return result;
   }
 
-  Fetched<Each<Gates<T>>> inputs_;
+  gpu::Fetched<Each<Gates<T>>> inputs_;
   Each<Gates<float>> biases_{}, sums_;
   Each<float> previous_, state_, hidden_;
 };
@@ -309,9 +283,9 @@ class BackwardCells : public CellsBase<typename Math::Element, kWidth> {
   }
 
  private:
-  Fetched<Each<Gates<T>>> gates_;
-  Fetched<Each<T>> previous_;
-  Fetched<T> output_grads_[kWidth];
+  gpu::Fetched<Each<Gates<T>>> gates_;
+  gpu::Fetched<Each<T>> previous_;
+  gpu::Fetched<T> output_grads_[kWidth];
   Slopes<float> slopes_[kWidth];
   Each<float> hidden_grads_, state_grads_;
   Each<Gates<T>> gate_grads_;

@@ -5,11 +5,12 @@ import itertools
 import multiprocessing
 import statistics
 import sys
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -18,6 +19,11 @@ from hotlayers._cli.devices import timed
 
 Call = Callable[[], object]
 Measure = Callable[[torch.device, Call], float]
+
+FLOOR = "floor"
+"""Stands among the libraries for a copy of as many bytes."""
+TURNS = 8
+"""The sets of buffers that a call takes in turn, so that large ones are never in the L2 cache."""
 
 
 class Recorded(NamedTuple):
@@ -35,17 +41,29 @@ class Result:
     ours: float
     measured_peers: dict[str, float] = field(default_factory=dict)
     recorded: Recorded | None = None
+    floor: float | None = None
 
     @property
-    def best_peer(self) -> tuple[str, float] | None:
+    def peers(self) -> dict[str, float]:
         peers = dict(self.measured_peers)
         if self.recorded and self.recorded.peer not in peers:
             peers[f"{self.recorded.peer} (recorded)"] = self.recorded.value
-        return min(peers.items(), key=lambda peer: peer[1], default=None)
+        return peers
 
     @property
     def ratio(self) -> float | None:
-        return self.best_peer[1] / self.ours if self.best_peer else None
+        return min(self.peers.values()) / self.ours if self.peers else None
+
+
+def in_turn(function: Callable[..., object], make: Callable[[], Sequence[object]]) -> Call:
+    arguments = itertools.cycle([make() for _ in range(TURNS)])
+    return lambda: function(*next(arguments))
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For one shape, as if it were the only one that the process has seen."""
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False)
 
 
 def wall_time(device: torch.device, call: Call) -> float:
@@ -65,6 +83,25 @@ def graph_time(device: torch.device, call: Call) -> float:
         event.record()
     torch.cuda.synchronize(device)
     return 1000 * float(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)))
+
+
+def cold_time(device: torch.device, call: Call) -> float:
+    """The microseconds of one call, in a graph of one for each of its sets of buffers."""
+    if device.type != "cuda":
+        return wall_time(device, call)
+    return graph_time(device, lambda: [call() for _ in range(TURNS)]) / TURNS
+
+
+def host_time(device: torch.device, call: Call) -> float:
+    """The median microseconds of a call that is too small to keep the device busy."""
+    times = []
+    for _ in range(9):
+        timed(device, call)
+        start = time.perf_counter()
+        for _ in range(100):
+            call()
+        times.append((time.perf_counter() - start) * 1e6 / 100)
+    return statistics.median(times)
 
 
 def kernel_time(device: torch.device, call: Call) -> float:
@@ -119,4 +156,5 @@ class Case:
                 result.measured_peers[peer] = self.measure(device, self.prepare(peer))
             except Exception as error:  # A peer that fails must not cost the other results.
                 print(f"{peer} is left out of {self.name}: {error}", file=sys.stderr)
+        result.floor = result.measured_peers.pop(FLOOR, None)
         return result

@@ -1,5 +1,6 @@
 """Writes results as a table, JSON and a plot."""
 
+import itertools
 import json
 import statistics
 from dataclasses import asdict
@@ -14,20 +15,33 @@ from hotlayers._cli.devices import describe
 from hotlayers._native import ops
 
 
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.{1 if value < 100 else 0}f}"
+
+
+def _ratios(ratios: list[float | None]) -> list[str]:
+    """With their geometric mean."""
+    known = [each for each in ratios if each]
+    mean = statistics.geometric_mean(known) if known else None
+    return [f"{each:.2f}" if each else "" for each in (*ratios, mean)]
+
+
 def _table(group: str, results: list[Result]) -> str:
-    lines = [
-        f"### {group} ({results[0].unit})",
-        "",
-        "| Case | hotlayers | Best peer | Peer | Ratio |",
-        "|---|---:|---:|---|---:|",
-    ]
-    for result in results:
-        peer = result.best_peer
-        against = f"{peer[1]:.0f} | {peer[0]} | {result.ratio:.2f}" if peer else " | | "
-        lines.append(f"| {result.name} | {result.ours:.0f} | {against} |")
-    if ratios := [result.ratio for result in results if result.ratio]:
-        lines.append(f"| geometric mean | | | | {statistics.geometric_mean(ratios):.2f} |")
-    return "\n".join(lines)
+    columns = {"Case": [*(result.name for result in results), "geometric mean"]}
+    columns["hotlayers"] = [_figure(result.ours) for result in results]
+    for peer in dict.fromkeys(peer for result in results for peer in result.peers):
+        columns[peer] = [_figure(result.peers.get(peer)) for result in results]
+    columns["Best peer / ours"] = _ratios([result.ratio for result in results])
+    if any(result.floor for result in results):
+        columns["Floor"] = [_figure(result.floor) for result in results]
+        columns["Floor / ours"] = _ratios(
+            [each.floor and each.floor / each.ours for each in results]
+        )
+
+    rule = ["---", *["---:"] * (len(columns) - 1)]
+    rows = [list(columns), rule, *itertools.zip_longest(*columns.values(), fillvalue="")]
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join([f"### {group} ({results[0].unit})", "", *lines])
 
 
 def _plot(groups: dict[str, list[Result]], title: str, path: Path) -> None:

@@ -1,0 +1,151 @@
+#include <hotlayers/norm.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "boxed.h"
+#include "views.h"
+
+namespace hotlayers::bindings {
+namespace {
+
+using Tensors = std::vector<Tensor>;
+using Optional = std::optional<Tensor>;
+using Wanted = std::optional<ScalarType>;
+
+/// Shows tensors as [rows, width] or [width], where a row is the last axes of the input.
+class Flattener {
+ public:
+  Flattener(bool rms, const Tensor& input, Sizes row)
+      : op_(rms ? "rms_norm" : "layer_norm"), all_(sizes_of(input)), row_(row) {
+    if (row.empty() || row.size() > all_.size() ||
+        !std::ranges::equal(all_.last(row.size()), row)) {
+      throw InvalidArgument(std::string(op_) + ": normalized_shape is " + describe(row) +
+                            ", expected the last axes of the input's " + describe(all_));
+    }
+    rows_ = product(all_.first(all_.size() - row.size()));
+  }
+
+  TensorView matrix(const char* name, const Tensor& tensor) {
+    check_shape(op_, name, tensor, all_);
+    return flat_view_of(name, tensor, row_.size(), copies_);
+  }
+
+  std::optional<TensorView> matrix(const char* name, const Optional& tensor) {
+    return tensor ? std::optional(matrix(name, *tensor)) : std::nullopt;
+  }
+
+  std::optional<TensorView> vector(const char* name, const Optional& tensor) {
+    if (!tensor) return std::nullopt;
+    check_shape(op_, name, *tensor, row_);
+    const TensorView view = flat_view_of(name, *tensor, row_.size(), copies_);
+    return TensorView(view.data, view.dtype, view.device, {view.shape[1]});
+  }
+
+  /// Of [2, rows]: the means, and the inverse deviations.
+  TensorView statistic(const Tensor& both, int which) const {
+    check_shape(op_, "statistics", both, std::array{int64_t{2}, rows_});
+    const TensorView view = view_of("statistics", both);
+    return {static_cast<std::byte*>(view.data) + which * view.strides[0] * size_of(view.dtype),
+            view.dtype,
+            view.device,
+            {rows_},
+            {view.strides[1]}};
+  }
+
+  Sizes all() const { return all_; }
+  int64_t rows() const { return rows_; }
+
+ private:
+  const char* op_;
+  Sizes all_, row_;
+  int64_t rows_;
+  Tensors copies_;
+};
+
+/// Returns the output, then the sum and the statistics if they are wanted.
+Tensors forward_op(const Tensor& input, const Optional& weight, const Optional& bias,
+                   const Optional& residual, const std::vector<int64_t>& shape, double epsilon,
+                   bool rms, Wanted output_type, bool wants_sum, bool wants_statistics,
+                   int64_t flags) {
+  Flattener flat(rms, input, shape);
+  Call call("input", input, flags);
+  NormArgs args{.norm = rms ? Norm::kRms : Norm::kLayer,
+                .input = flat.matrix("input", input),
+                .weight = flat.vector("weight", weight),
+                .bias = flat.vector("bias", bias),
+                .epsilon = epsilon,
+                .residual = flat.matrix("residual", residual)};
+  const bool mixed = args.residual && args.residual->dtype != args.input.dtype;
+  const ScalarType sum_type = mixed ? ScalarType::Float : input.scalar_type();
+
+  Tensors results{new_tensor(input, flat.all(), output_type.value_or(sum_type))};
+  args.output = flat.matrix("output", results[0]);
+  if (wants_sum) {
+    args.sum = flat.matrix("sum", results.emplace_back(new_tensor(input, flat.all(), sum_type)));
+  }
+  if (wants_statistics) {
+    const ScalarType wide = sum_type == ScalarType::Double ? sum_type : ScalarType::Float;
+    const Tensor& both = results.emplace_back(new_tensor(input, {2, flat.rows()}, wide));
+    args.mean = flat.statistic(both, 0);
+    args.inverse_deviation = flat.statistic(both, 1);
+  }
+  normalize(call.with_workspace(normalize_workspace(call.context(), args)), args);
+  return results;
+}
+
+/// Returns the gradients whose types are given.
+Tensors backward_op(const Tensor& input, const Tensor& statistics, const Optional& weight,
+                    const Tensor& output_grad, const Optional& sum_grad,
+                    const std::vector<int64_t>& shape, bool rms, Wanted input_type,
+                    Wanted weight_type, Wanted bias_type, Wanted residual_type, int64_t flags) {
+  Flattener flat(rms, input, shape);
+  Call call("input", input, flags);
+  Tensors gradients;
+  const auto gradient = [&](Wanted type, Sizes sizes) -> Optional {
+    if (!type) return std::nullopt;
+    return gradients.emplace_back(new_tensor(input, sizes, type));
+  };
+  NormBackwardArgs args{.norm = rms ? Norm::kRms : Norm::kLayer,
+                        .input = flat.matrix("input", input),
+                        .output_grad = flat.matrix("output_grad", output_grad),
+                        .weight = flat.vector("weight", weight),
+                        .mean = flat.statistic(statistics, 0),
+                        .inverse_deviation = flat.statistic(statistics, 1),
+                        .sum_grad = flat.matrix("sum_grad", sum_grad)};
+  args.input_grad = flat.matrix("input_grad", gradient(input_type, flat.all()));
+  args.weight_grad = flat.vector("weight_grad", gradient(weight_type, shape));
+  args.bias_grad = flat.vector("bias_grad", gradient(bias_type, shape));
+  args.residual_grad = flat.matrix("residual_grad", gradient(residual_type, flat.all()));
+  normalize_backward(call.with_workspace(normalize_backward_workspace(call.context(), args)), args);
+  return gradients;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(hotlayers, m) {
+  const std::string forward =
+      "(Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, int[] shape, float epsilon,"
+      " bool rms, ScalarType? output_type, bool wants_sum, bool wants_statistics, int flags)"
+      " -> Tensor[]";
+  const std::string backward =
+      "(Tensor input, Tensor statistics, Tensor? weight, Tensor output_grad, Tensor? sum_grad,"
+      " int[] shape, bool rms, ScalarType? input_type, ScalarType? weight_type,"
+      " ScalarType? bias_type, ScalarType? residual_type, int flags) -> Tensor[]";
+  // The eager twin has no autograd formula, which would send every call through Python.
+  m.def(("normalize" + forward).c_str());
+  m.def(("normalize_eager" + forward).c_str());
+  m.def(("normalize_backward" + backward).c_str());
+}
+
+STABLE_TORCH_LIBRARY_IMPL(hotlayers, CompositeExplicitAutograd, m) {
+  m.impl("normalize", boxed<&forward_op>);
+  m.impl("normalize_eager", boxed<&forward_op>);
+  m.impl("normalize_backward", boxed<&backward_op>);
+}
+
+}  // namespace hotlayers::bindings

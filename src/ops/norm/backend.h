@@ -1,0 +1,45 @@
+#pragma once
+
+#include <hotlayers/context.h>
+
+#include "core/workspace.h"
+#include "ops/norm/tuning.h"
+
+namespace hotlayers::norms {
+
+/// These throw InvalidArgument.
+Forward check_arguments(const Context& context, const NormArgs& args, bool runs = true);
+Backward check_arguments(const Context& context, const NormBackwardArgs& args, bool runs = true);
+
+void run_on_cpu(const Forward& problem);
+void run_on_cpu(const Backward& problem);
+
+/// A GPU's workspace. All of it is of the type that the work is done in.
+struct Scratch {
+  Scratch(Arena& arena, const Problem& problem, const Config& config, bool trains = false);
+  Scratch(Arena& arena, const Backward& problem, const Config& config)
+      : Scratch(arena, problem, config, problem.trains()) {}
+
+  /// Where the blocks of a row leave their sums for each other.
+  int64_t exchange_bytes;
+  void* exchange;
+  /// [teams][2][width]: each team's share of the weight's and the bias's gradients.
+  void* partials;
+};
+
+void run_on_gpu(const Context& context, const Forward& problem, const Config& config);
+void run_on_gpu(const Context& context, const Backward& problem, const Config& config);
+
+/// The kernels that those choose among, for both passes.
+template <class Pass>
+void run_resident(const Context& context, const Pass& problem, const Config& config,
+                  const Scratch& scratch);
+template <class Pass>
+void run_in_clusters(const Context& context, const Pass& problem, const Config& config,
+                     const Scratch& scratch);
+void run_general(const Context& context, const Forward& problem, const Config& config,
+                 const Scratch& scratch);
+void run_general(const Context& context, const Backward& problem, const Config& config,
+                 const Scratch& scratch);
+
+}  // namespace hotlayers::norms

@@ -1,0 +1,146 @@
+#pragma once
+
+#include "gpu/async_copy.cuh"
+#include "gpu/types.cuh"
+#include "ops/norm/tuning.h"
+
+namespace hotlayers::norms {
+
+/// One thread's columns of any row. Types are chosen at run time, once for all of these columns,
+/// so that one kernel serves every mixture of them.
+template <int kRun, int kCount>
+class Columns {
+  static constexpr int kRuns = kCount / kRun;
+  /// cp.async cannot move less than 4 bytes, so unaligned rows go straight to registers.
+  static constexpr bool kStaged = kRun > 1;
+
+  template <class T>
+  using Run = gpu::Vector<T, kRun>;
+
+ public:
+  using Values = gpu::Vector<float, kCount>;
+
+  __device__ Columns(const Problem& problem, const Config& config)
+      : width_(static_cast<int>(problem.width)),
+        stride_(config.row_threads * kRun),
+        first_(blockIdx.x % config.blocks * stride_ * kRuns +
+               threadIdx.x % config.row_threads * kRun) {}
+
+  __device__ int at(int i) const { return first_ + i / kRun * stride_ + i % kRun; }
+  __device__ bool has(int i) const { return first_ + i / kRun * stride_ < width_; }
+
+  /// Starts copying a row into the thread's own part of a stage, and moves `stage` past it. What
+  /// does not exist reads as zeros.
+  __device__ void request(const Rows& rows, int64_t row, bool exists, std::byte*& stage) const {
+    if constexpr (kStaged) {
+      const auto copy = [&]<class T>(T) {
+        const T* from = start<T>(rows, row);
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run, stage += blockDim.x * sizeof(Run<T>)) {
+          gpu::copy_or_zero_async<sizeof(Run<T>)>(
+              gpu::shared_address(stage + threadIdx.x * sizeof(Run<T>)), from + run * stride_,
+              !exists || !has(run * kRun));
+        }
+      };
+      if constexpr (kRun == 4) {
+        if (rows.dtype == DType::kFloat32) return copy(float{});
+      }
+      copy(uint16_t{});
+    }
+  }
+
+  /// The other end of `request`, with the same arguments.
+  __device__ Values read(const Rows& rows, int64_t row, bool exists, std::byte*& stage) const {
+    if constexpr (!kStaged) return load(rows, row, exists);
+    Values values;
+    with_row_type(rows.dtype, [&]<class T>(T) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run, stage += blockDim.x * sizeof(Run<T>)) {
+        widen(reinterpret_cast<const Run<T>*>(stage)[threadIdx.x], values, run);
+      }
+    });
+    return values;
+  }
+
+  __device__ Values parameter(const Rows& rows, float absent) const {
+    if (rows) return load(rows, 0, true);
+    Values values;
+#pragma unroll
+    for (float& value : values.values) value = absent;
+    return values;
+  }
+
+  __device__ void store(const Rows& rows, int64_t row, const Values& values) const {
+    if (!rows) return;
+    with_row_type(rows.dtype, [&]<class T>(T) {
+      T* to = start<T>(rows, row);
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        Run<T> narrow;
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) narrow[i] = static_cast<T>(values[run * kRun + i]);
+        if (has(run * kRun)) narrow.store(to + run * stride_ * pace(rows));
+      }
+    });
+  }
+
+  /// As that type holds them.
+  __device__ static void round(DType dtype, Values& values) {
+    with_type(dtype, [&]<class T>(T) {
+#pragma unroll
+      for (float& value : values.values) value = static_cast<float>(static_cast<T>(value));
+    });
+  }
+
+ private:
+  template <class Body>
+  __device__ static void with_type(DType dtype, const Body& body) {
+    if (dtype == DType::kFloat32) return body(float{});
+    dtype == DType::kFloat16 ? body(__half{}) : body(__nv_bfloat16{});
+  }
+
+  /// Runs of 8 are for 16-bit rows alone.
+  template <class Body>
+  __device__ static void with_row_type(DType dtype, const Body& body) {
+    if constexpr (kRun < 8) return with_type(dtype, body);
+    dtype == DType::kFloat16 ? body(__half{}) : body(__nv_bfloat16{});
+  }
+
+  __device__ static auto pace(const Rows& rows) {
+    if constexpr (kStaged) {
+      return 1;
+    } else {
+      return rows.column_stride;
+    }
+  }
+
+  template <class T>
+  __device__ T* start(const Rows& rows, int64_t row) const {
+    return static_cast<T*>(rows.data) + (row * rows.row_stride + first_ * pace(rows));
+  }
+
+  template <class T>
+  __device__ static void widen(const Run<T> narrow, Values& values, int run) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) values[run * kRun + i] = static_cast<float>(narrow[i]);
+  }
+
+  __device__ Values load(const Rows& rows, int64_t row, bool exists) const {
+    Values values;
+    with_type(rows.dtype, [&]<class T>(T) {
+      const T* from = start<T>(rows, row);
+      gpu::Fetched<Run<T>> runs[kRuns];
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        if (exists && has(run * kRun)) runs[run].load(from + run * stride_ * pace(rows));
+      }
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) widen(runs[run].get(), values, run);
+    });
+    return values;
+  }
+
+  int width_, stride_, first_;
+};
+
+}  // namespace hotlayers::norms

@@ -1,0 +1,60 @@
+#include <cuda/atomic>
+
+#include "ops/norm/resident.cuh"
+
+namespace hotlayers::norms {
+namespace {
+
+/// For any card. A block's sums pass through L2, each in one word with the number of its round, so
+/// that they are their own flags.
+class GridExchange {
+  using Word = cuda::atomic_ref<uint64_t, cuda::thread_scope_device>;
+
+ public:
+  __device__ GridExchange(const Config& config, const Scratch& scratch)
+      : config_(config), words_(static_cast<uint64_t*>(scratch.exchange)) {}
+
+  __device__ void begin() const {}
+
+  __device__ float2 sum(uint32_t round, float2 value) const {
+    const int blocks = config_.blocks;
+    uint64_t* words = words_ + (blockIdx.x / blocks * 2 + round % 2) * blocks * 2;
+    const uint32_t flag = round + 1;
+    if (threadIdx.x < 2) {
+      const uint32_t bits = __float_as_uint(threadIdx.x == 0 ? value.x : value.y);
+      Word(words[blockIdx.x % blocks * 2 + threadIdx.x])
+          .store(uint64_t{flag} << 32 | bits, cuda::memory_order_relaxed);
+    }
+    float2 total{};
+#pragma unroll 1
+    for (int block = gpu::lane_index(); block < blocks;) {
+      const uint64_t x = Word(words[2 * block]).load(cuda::memory_order_relaxed);
+      const uint64_t y = Word(words[2 * block + 1]).load(cuda::memory_order_relaxed);
+      if (x >> 32 != flag || y >> 32 != flag) continue;
+      total = total + float2{__uint_as_float(x), __uint_as_float(y)};
+      block += gpu::kWarpSize;
+    }
+    return sum_lanes(total, gpu::kWarpSize);
+  }
+
+ private:
+  const Config& config_;
+  uint64_t* words_;
+};
+
+}  // namespace
+
+template <class Pass>
+void run_resident(const Context& context, const Pass& problem, const Config& config,
+                  const Scratch& scratch) {
+  if (config.blocks > 1) {
+    gpu::check(cudaMemsetAsync(scratch.exchange, 0, scratch.exchange_bytes, context.stream));
+  }
+  launch_resident<GridExchange>(context, problem, config, scratch,
+                                {.cooperative = config.blocks > 1});
+}
+
+template void run_resident(const Context&, const Forward&, const Config&, const Scratch&);
+template void run_resident(const Context&, const Backward&, const Config&, const Scratch&);
+
+}  // namespace hotlayers::norms

@@ -1,0 +1,228 @@
+#pragma once
+
+#include "ops/norm/backend.h"
+#include "ops/norm/columns.cuh"
+#include "ops/norm/row_sums.cuh"
+
+// A thread keeps the same columns for all its rows, so the parameters and their gradients stay in
+// its registers. It copies later rows into shared memory meanwhile, and reads back only what it
+// copied itself, so the copies need no barrier.
+
+namespace hotlayers::norms {
+
+/// Takes a block through its rows. Both callbacks get (row, whether it exists, stage).
+class RowLoop {
+ public:
+  __device__ RowLoop(const Problem& problem, const Config& config)
+      : config_(config), rows_(problem.rows), mine_(threadIdx.x / config.row_threads) {
+    const int at_once = config.threads / config.row_threads;
+    first_ = int64_t{blockIdx.x / config.blocks} * at_once;
+    step_ = config.teams * at_once;
+  }
+
+  __device__ int64_t first_row() const { return first_ + mine_; }
+  __device__ int step() const { return step_; }
+
+  template <class Request>
+  __device__ void fill(const Request& request) const {
+#pragma unroll 1
+    for (int stage = 0; stage < config_.stages; ++stage)
+      refill(first_ + stage * step_, stage, request);
+  }
+
+  template <class Request, class Work>
+  __device__ void run(const Request& request, const Work& work) const {
+    int stage = 0;
+#pragma unroll 1
+    for (int64_t first = first_; first < rows_; first += step_) {
+      config_.stages > 2 ? gpu::wait_for_copies<2>() : gpu::wait_for_copies<1>();
+      work(first + mine_, first + mine_ < rows_, at(stage));
+      asm volatile("" ::: "memory");  // The reads of the stage come before its next copies.
+      refill(first + config_.stages * step_, stage, request);
+      if (++stage >= config_.stages) stage = 0;
+    }
+  }
+
+  __device__ static std::byte* memory() {
+    extern __shared__ __align__(16) std::byte shared[];
+    return shared;
+  }
+
+ private:
+  __device__ std::byte* at(int stage) const { return memory() + stage * config_.stage_bytes; }
+
+  template <class Request>
+  __device__ void refill(int64_t first, int stage, const Request& request) const {
+    if (first < rows_) request(first + mine_, first + mine_ < rows_, at(stage));
+    __pipeline_commit();
+  }
+
+  const Config& config_;
+  int64_t rows_, first_;
+  int mine_, step_;
+};
+
+template <int kRun, int kCount, class Exchange>
+__global__ void __launch_bounds__(max_threads(false, kCount))
+    forward_resident(const __grid_constant__ Forward problem, const __grid_constant__ Config config,
+                     Scratch scratch) {
+  const Columns<kRun, kCount> columns(problem, config);
+  const RowLoop loop(problem, config);
+  const auto request = [&](int64_t row, bool exists, std::byte* stage) {
+    columns.request(problem.input, row, exists, stage);
+    if (problem.residual) columns.request(problem.residual, row, exists, stage);
+  };
+  loop.fill(request);
+  const auto weight = columns.parameter(problem.weight, 1);
+  const auto bias = columns.parameter(problem.bias, 0);
+  const float share = 1 / static_cast<float>(problem.width);
+  const auto epsilon = static_cast<float>(problem.epsilon);
+  RowSums sum(config, Exchange(config, scratch));
+
+  loop.run(request, [&](int64_t row, bool exists, std::byte* stage) {
+    auto x = columns.read(problem.input, row, exists, stage);
+    if (problem.residual) {
+      const auto residual = columns.read(problem.residual, row, exists, stage);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) x[i] += residual[i];
+      columns.round(problem.sum.dtype, x);
+      if (exists) columns.store(problem.sum, row, x);
+    }
+
+    float mean = 0;
+    if (problem.centers()) {
+      float2 halves{};
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2) halves = halves + float2{x[i], x[i + 1]};
+      mean = sum({halves.x + halves.y, 0}).x * share;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) x[i] -= columns.has(i) ? mean : 0;
+    }
+    float2 moments{};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) moments = moments + float2{x[i], x[i] * x[i]};
+    moments = sum(moments);
+    // What rounding left of a large mean.
+    const float rest = problem.centers() ? moments.x * share : 0;
+    const float variance = moments.y * share - rest * rest;
+    const float scale = rsqrtf((variance < 0 ? 0 : variance) + epsilon);
+
+    if (!exists) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) x[i] = (x[i] * scale - rest * scale) * weight[i] + bias[i];
+    columns.store(problem.output, row, x);
+    if (columns.at(0) > 0) return;
+    if (problem.mean != nullptr) static_cast<float*>(problem.mean)[row] = mean + rest;
+    if (problem.inverse_deviation != nullptr) {
+      static_cast<float*>(problem.inverse_deviation)[row] = scale;
+    }
+  });
+}
+
+/// Adds up what the threads that had the same columns of different rows have found.
+template <int kRun, int kCount>
+__device__ void write_partials(const Config& config, const Columns<kRun, kCount>& columns,
+                               const gpu::Vector<float, kCount>& values, int width, float* to) {
+  auto* shared = reinterpret_cast<float*>(RowLoop::memory());
+  const int span = config.row_threads * kCount;
+  const int first = blockIdx.x % config.blocks * span;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    shared[threadIdx.x / config.row_threads * span + columns.at(i) - first] = values[i];
+  }
+  __syncthreads();
+  for (int column = threadIdx.x; column < min(span, width - first); column += config.threads) {
+    float total = 0;
+    for (int at = column; at < config.threads * kCount; at += span) total += shared[at];
+    to[first + column] = total;
+  }
+}
+
+template <int kRun, int kCount, class Exchange>
+__global__ void __launch_bounds__(max_threads(true, kCount))
+    backward_resident(const __grid_constant__ Backward problem,
+                      const __grid_constant__ Config config, Scratch scratch) {
+  const Columns<kRun, kCount> columns(problem, config);
+  const RowLoop loop(problem, config);
+  const auto request = [&](int64_t row, bool exists, std::byte* stage) {
+    columns.request(problem.input, row, exists, stage);
+    columns.request(problem.output_grad, row, exists, stage);
+    if (problem.sum_grad) columns.request(problem.sum_grad, row, exists, stage);
+  };
+  const auto statistic = [&](const void* values, int64_t row) {
+    return values != nullptr && row < problem.rows ? static_cast<const float*>(values)[row] : 0;
+  };
+  loop.fill(request);
+  float next_mean = statistic(problem.mean, loop.first_row());
+  float next_scale = statistic(problem.inverse_deviation, loop.first_row());
+  const auto weight = columns.parameter(problem.weight, 1);
+  const float share = 1 / static_cast<float>(problem.width);
+  RowSums sum(config, Exchange(config, scratch));
+
+  gpu::Vector<float, kCount> weight_grad{}, bias_grad{};
+  loop.run(request, [&](int64_t row, bool exists, std::byte* stage) {
+    const float mean = next_mean, scale = next_scale;
+    next_mean = statistic(problem.mean, row + loop.step());
+    next_scale = statistic(problem.inverse_deviation, row + loop.step());
+    auto x = columns.read(problem.input, row, exists, stage);
+    auto gradient = columns.read(problem.output_grad, row, exists, stage);
+
+    float2 sums{};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      x[i] = (x[i] - mean) * scale;
+      weight_grad[i] += gradient[i] * x[i];
+      bias_grad[i] += gradient[i];
+      gradient[i] *= weight[i];
+      sums = sums + float2{gradient[i], gradient[i] * x[i]};
+    }
+    sums = sum(sums);
+    const float level = problem.centers() ? sums.x * share : 0, along = sums.y * share;
+
+    if (!exists) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) gradient[i] = (gradient[i] - level - x[i] * along) * scale;
+    if (problem.sum_grad) {
+      const auto sum_grad = columns.read(problem.sum_grad, row, exists, stage);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) gradient[i] += sum_grad[i];
+    }
+    columns.store(problem.input_grad, row, gradient);
+    columns.store(problem.residual_grad, row, gradient);
+  });
+
+  if (!problem.trains()) return;
+  const auto width = static_cast<int>(problem.width);
+  float* partials =
+      static_cast<float*>(scratch.partials) + int64_t{blockIdx.x / config.blocks} * 2 * width;
+  write_partials(config, columns, weight_grad, width, partials);
+  write_partials(config, columns, bias_grad, width, partials + width);
+}
+
+/// `shape` may ask for clusters, or for a cooperative launch.
+template <class Exchange, class Pass>
+void launch_resident(const Context& context, const Pass& problem, const Config& config,
+                     const Scratch& scratch, gpu::LaunchShape shape) {
+  shape.grid = config.teams * config.blocks;
+  shape.block = config.threads;
+  shape.shared_bytes = config.shared_bytes;
+  shape.stream = context.stream;
+  const auto launch = [&]<int kRun, int kCount> {
+    if constexpr (std::is_same_v<Pass, Forward>) {
+      gpu::launch(forward_resident<kRun, kCount, Exchange>, shape, problem, config, scratch);
+    } else {
+      gpu::launch(backward_resident<kRun, kCount, Exchange>, shape, problem, config, scratch);
+    }
+  };
+  const auto launch_runs = [&]<int kRun> {
+    if (config.columns == 8) return launch.template operator()<kRun, 8>();
+    if (config.columns == 16) return launch.template operator()<kRun, 16>();
+    if (config.columns == 24) return launch.template operator()<kRun, 24>();
+    launch.template operator()<kRun, 32>();
+  };
+  if (config.run == 1) return launch.template operator()<1, kUnalignedColumns>();
+  config.run == 8 ? launch_runs.template operator()<8>() : launch_runs.template operator()<4>();
+}
+
+}  // namespace hotlayers::norms

@@ -1,0 +1,117 @@
+#include "ops/norm/tuning.h"
+
+#include <algorithm>
+#include <bit>
+#include <initializer_list>
+#include <ostream>
+
+namespace hotlayers::norms {
+namespace {
+
+using List = std::initializer_list<const Rows*>;
+
+Traits describe(const Problem& problem, bool backward, List read, List written, List parameters) {
+  Traits traits{backward, problem.input.dtype == DType::kFloat64, problem.rows, problem.width};
+  for (const Rows* rows : read) traits.read_bytes += *rows ? size_of(rows->dtype) : 0;
+
+  const auto allows = [&](int run) {
+    const auto is_aligned = [&](const Rows* rows) {
+      const auto bytes = static_cast<uintptr_t>(std::min(run * size_of(rows->dtype), 16));
+      return !*rows || (rows->column_stride == 1 && rows->row_stride % run == 0 &&
+                        reinterpret_cast<uintptr_t>(rows->data) % bytes == 0);
+    };
+    const auto moves_at_once = [&](const Rows* rows) {
+      return is_aligned(rows) && (!*rows || run * size_of(rows->dtype) <= 16);
+    };
+    return problem.width % run == 0 && std::ranges::all_of(read, moves_at_once) &&
+           std::ranges::all_of(written, moves_at_once) &&
+           std::ranges::all_of(parameters, is_aligned);
+  };
+  if (allows(4)) traits.run = allows(8) ? 8 : 4;
+  return traits;
+}
+
+/// The threads that share a row are a power of two, or whole warps.
+int64_t count_row_threads(int64_t width, int columns) {
+  const int64_t threads = ceil_div(width, columns);
+  return threads > 32 ? round_up(threads, 32)
+                      : static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(threads)));
+}
+
+Shape choose_shape(const Traits& traits) {
+  if (traits.run == 1) return {kUnalignedColumns, 512, 0, traits.backward ? 512 : 2048};
+  return {16, 512, 3, traits.backward ? 512 : 2048};
+}
+
+}  // namespace
+
+Traits traits_of(const Forward& problem) {
+  return describe(problem, false, {&problem.input, &problem.residual},
+                  {&problem.sum, &problem.output}, {&problem.weight, &problem.bias});
+}
+
+Traits traits_of(const Backward& problem) {
+  return describe(problem, true, {&problem.input, &problem.output_grad, &problem.sum_grad},
+                  {&problem.input_grad, &problem.residual_grad}, {&problem.weight});
+}
+
+std::ostream& operator<<(std::ostream& out, const Config& config) {
+  if (config.kernel == Config::Kernel::kGeneral) return out << "general";
+  return out << "resident, " << config.blocks << (config.clustered ? " clustered" : "") << " x "
+             << config.row_threads << " of " << config.threads << " threads x " << config.columns
+             << " columns by " << config.run << ", " << config.stages << " stages, " << config.teams
+             << " teams";
+}
+
+std::optional<Config> resident_config(const Traits& traits, const Shape& shape,
+                                      const DeviceFacts& device, bool portable) {
+  const int64_t blocks = ceil_div(traits.width, shape.threads * shape.columns);
+  if (traits.is_double || blocks == 0 || blocks > device.multiprocessors) return std::nullopt;
+  Config config{Config::Kernel::kResident, traits.run, shape.columns};
+  config.blocks = static_cast<int>(blocks);
+  config.row_threads =
+      static_cast<int>(count_row_threads(ceil_div(traits.width, blocks), shape.columns));
+  const int rows_at_once = blocks > 1 ? 1 : shape.threads / config.row_threads;
+  config.threads = rows_at_once * config.row_threads;
+
+  // At its end the backward pass adds up its threads' sums in the same memory.
+  const int elements = config.threads * config.columns;
+  config.stages = traits.run == 1 ? 0 : shape.stages;
+  config.stage_bytes = elements * traits.read_bytes;
+  config.shared_bytes =
+      std::max(config.stages * config.stage_bytes, traits.backward ? elements * 4 : 0);
+  constexpr int kStaticBytes = 1024;
+  if (config.shared_bytes + kStaticBytes > device.shared_bytes_per_block) return std::nullopt;
+
+  const int per_multiprocessor = std::max(shape.threads_launched / config.threads, 1);
+  int64_t teams = int64_t{device.multiprocessors} * per_multiprocessor;
+  if (blocks > 1) {
+    config.clustered = uses_hopper_path(device, portable) &&
+                       blocks <= DeviceFacts::kMaxClusterSize &&
+                       device.resident_clusters.at(blocks) > 0;
+    teams = config.clustered ? device.resident_clusters.at(blocks) * per_multiprocessor
+                             : device.multiprocessors / blocks;
+  }
+  config.teams = static_cast<int>(std::min(teams, ceil_div(traits.rows, rows_at_once)));
+  return config;
+}
+
+Config general_config(const Traits& traits, const DeviceFacts& device) {
+  // Enough blocks to fill the card, but few enough that each can add up its row's.
+  const int64_t blocks = std::clamp<int64_t>(traits.width / 4096, 1, kGeneralThreads);
+  const int64_t teams = ceil_div(8 * device.multiprocessors, traits.width / kGeneralThreads + 1);
+  return {.blocks = static_cast<int>(blocks),
+          .teams = static_cast<int>(std::min(teams, traits.rows))};
+}
+
+Config choose_config(const Traits& traits, const DeviceFacts& device, bool portable) {
+  Shape shape = choose_shape(traits);
+  // Where shared memory is short, a stage goes first, and then the size of a block.
+  while (shape.threads >= 128) {
+    if (const auto config = resident_config(traits, shape, device, portable)) return *config;
+    shape.stages > 2 ? --shape.stages : shape.threads /= 2;
+  }
+  return general_config(traits, device);
+}
+
+}  // namespace hotlayers::norms

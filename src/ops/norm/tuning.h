@@ -1,0 +1,76 @@
+#pragma once
+
+#include <iosfwd>
+#include <optional>
+
+#include "core/device.h"
+#include "ops/norm/problem.h"
+
+namespace hotlayers::norms {
+
+/// What the choice of a kernel depends on.
+struct Traits {
+  bool backward = false, is_double = false;
+  int64_t rows = 0, width = 0;
+  /// The neighbouring columns that a thread can move at once: 8 of aligned 16-bit rows, 4 of other
+  /// aligned rows, or 1.
+  int run = 1;
+  /// What a column of all the matrices that are read takes.
+  int read_bytes = 0;
+};
+
+Traits traits_of(const Forward& problem);
+Traits traits_of(const Backward& problem);
+
+/// A *team* of blocks takes a row at a time, or a single block takes several.
+struct Config {
+  /// The resident kernel reads a row once, into registers. The general one is for float64, and
+  /// for rows that the chip cannot hold.
+  enum class Kernel { kResident, kGeneral };
+
+  Kernel kernel = Kernel::kGeneral;
+  /// A thread has `columns` of a row, in runs of `run`.
+  int run = 1, columns = 0;
+  /// Of a block, and those of them that share a row.
+  int threads = 0, row_threads = 0;
+  /// Of a team. Several are a cluster, or else the launch is cooperative.
+  int blocks = 1;
+  bool clustered = false;
+  int teams = 0;
+  /// Rows pass through a ring of stages in shared memory.
+  int stages = 0, stage_bytes = 0, shared_bytes = 0;
+};
+
+std::ostream& operator<<(std::ostream& out, const Config& config);
+
+inline constexpr int kMaxThreads = 512;
+inline constexpr int kGeneralThreads = 256;
+/// What a thread may have of a row.
+inline constexpr std::array kColumnCounts{8, 16, 24, 32};
+/// The columns of a thread whose runs are single.
+inline constexpr int kUnalignedColumns = 16;
+
+/// The threads of a block that there are registers for.
+constexpr int max_threads(bool backward, int columns) {
+  return backward && columns > 16 ? kMaxThreads / 2 : kMaxThreads;
+}
+
+/// The free choices of a resident kernel.
+struct Shape {
+  int columns;
+  /// A wider row takes several blocks. Narrower ones share a block of about this size.
+  int threads;
+  int stages;
+  /// For each multiprocessor. More than fit wait their turn.
+  int threads_launched;
+};
+
+/// Nothing, if the card cannot run it.
+std::optional<Config> resident_config(const Traits& traits, const Shape& shape,
+                                      const DeviceFacts& device, bool portable);
+Config general_config(const Traits& traits, const DeviceFacts& device);
+
+/// The shipped rules.
+Config choose_config(const Traits& traits, const DeviceFacts& device, bool portable);
+
+}  // namespace hotlayers::norms
