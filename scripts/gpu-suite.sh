@@ -28,4 +28,7 @@ for tool in memcheck racecheck; do
     $tests --gtest_brief=1 --gtest_filter='*/Gpu-*AtScale*'
 done
 python3 -m hotlayers demo ${HOTLAYERS_SCANS:+"$HOTLAYERS_SCANS/kitti_000000.bin"}
-python3 -m hotlayers bench ${HOTLAYERS_SCANS:+--scans "$HOTLAYERS_SCANS"}
+for operator in lstm sparse stack norm; do
+  python3 -m hotlayers bench $operator --output bench-results/$operator \
+    ${HOTLAYERS_SCANS:+--scans "$HOTLAYERS_SCANS"}
+done

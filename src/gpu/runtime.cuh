@@ -27,13 +27,19 @@ struct LaunchShape {
   /// Blocks that wait for each other must be resident together: those of a cluster, or all of them.
   int cluster = 0;
   bool cooperative = false;
+  /// For sm_90, and a kernel that calls cudaGridDependencySynchronize before it touches memory.
+  bool starts_early = false;
 };
 
 /// Lets `kernel` use all the shared memory of the current device, and its largest clusters. Only
 /// the first call does work.
 void raise_limits(const void* kernel);
 
-inline cudaLaunchAttribute residency_of(const LaunchShape& shape) {
+inline cudaLaunchAttribute attribute_of(const LaunchShape& shape) {
+  if (shape.starts_early) {
+    return {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+            .val = {.programmaticStreamSerializationAllowed = 1}};
+  }
   if (shape.cooperative) return {.id = cudaLaunchAttributeCooperative, .val = {.cooperative = 1}};
   return {.id = cudaLaunchAttributeClusterDimension,
           .val = {.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1}}};
@@ -45,10 +51,10 @@ void launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Args&
   if (shape.shared_bytes > kDefaultSharedLimit || shape.cluster > 0) {
     raise_limits(reinterpret_cast<const void*>(kernel));
   }
-  cudaLaunchAttribute residency = residency_of(shape);
+  cudaLaunchAttribute attribute = attribute_of(shape);
   const cudaLaunchConfig_t config{
       shape.grid,   shape.block, static_cast<size_t>(shape.shared_bytes),
-      shape.stream, &residency,  shape.cooperative || shape.cluster > 0};
+      shape.stream, &attribute,  shape.starts_early || shape.cooperative || shape.cluster > 0};
   check(cudaLaunchKernelEx(&config, kernel, args...));
 }
 

@@ -107,7 +107,7 @@ TEST(Tuning, ChoosesANormKernelThatFitsTheCardAndCoversTheRow) {
     EXPECT_LE(config.threads, norms::max_threads(traits.backward, config.columns));
     EXPECT_EQ(config.threads % 32, 0);
     EXPECT_LT(config.shared_bytes, card.shared_bytes_per_block);
-    EXPECT_TRUE(config.blocks == 1 || config.clustered ||
+    EXPECT_TRUE(config.blocks == 1 || config.is_clustered() ||
                 config.teams * config.blocks <= card.multiprocessors);
   }
 }

@@ -93,6 +93,16 @@ def test_the_variance_survives_a_large_mean(device, repeats):
     assert torch.allclose(ours.layer_norm(x, x.shape), expected, atol=1e-3)
 
 
+@pytest.mark.parametrize("width", [24, 1000, 2048, 20000])
+def test_a_rows_bits_do_not_depend_on_its_neighbours(device, width):
+    x = torch.randn(300, width, device=device)
+    before = ours.layer_norm(x, [width])
+    x[::3] += torch.linspace(0, 500, 100, device=device)[:, None]
+    after = ours.layer_norm(x, [width])
+    assert torch.equal(after[1::3], before[1::3])
+    assert relative_error(after, theirs.layer_norm(x.double(), [width])) < 1e-6
+
+
 @pytest.mark.parametrize("width", [1000, 100003])
 def test_a_constant_row_gives_zeros(device, width):
     x = torch.full((2, width), 12345.678, device=device)

@@ -84,7 +84,8 @@ class Product {
       add_held<kSlices>(c, vectors);
     } else {
       // The two warps of a scheduler differ, so that shared memory and tensor cores work at once.
-      const bool spilled_first = threadIdx.x < kProductThreads / 2;
+      // The backward pass has too few independent sums for one warp to keep either busy.
+      const bool spilled_first = kForward && threadIdx.x < kProductThreads / 2;
       if (spilled_first) add_spilled(c, vectors);
       add_held<kWindow>(c, vectors);
       if (!spilled_first) add_spilled(c, vectors);

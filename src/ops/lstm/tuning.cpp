@@ -22,32 +22,33 @@ std::optional<Plan> balance(const Problem& problem, Pass pass, Config config,
   return Plan(problem, pass, config, target);
 }
 
-/// In cycles.
+/// In nanoseconds. The figures are fitted to every plan of 18 shapes, in each type, on an H100.
 double estimate(const Problem& problem, Pass pass, const Plan& plan, const Target& target) {
-  const bool forward = pass == Pass::kForward;
-  const bool exact = target.is_exact(problem.dtype);
-  const int spilled = plan.spilled_slices;
   const double bytes = 1.0 * plan.columns * plan.vector_bytes;
-  double tile = 250 + plan.slices * (exact ? 200 : 50) + spilled * 100 + plan.width * 50;
-  if (!forward) tile += plan.slices * plan.columns * 4;
+  double product = 320 + plan.slices * (target.is_exact(problem.dtype) ? 126 : 19);
+  product += plan.spilled_slices * 66;
+  product += plan.columns * (pass == Pass::kForward ? 14 : 6.7 * plan.slices);
+  double busiest = 330 + 58 * plan.width;
   double travel = 0;
   if (plan.scope == Scope::kCluster) {
-    tile += bytes / 32;
-    travel = 300 + 10 * plan.blocks;
+    busiest = std::max(busiest, bytes / 22);
+    travel = 30 + 6 * plan.blocks + bytes / 56;
   }
   if (plan.scope == Scope::kGrid) {
-    tile += 600 + bytes / 32;
-    travel = 600;
+    product += 195 + bytes / 56;
+    travel = 295;
   }
-  const double step = std::max(plan.tiles * tile, tile + travel);
-  return ceil_div(plan.teams, plan.resident_teams) * (8000 + (problem.steps + 1) * step);
+  // One tile waits for its own round trip. Several wait for whatever is busiest.
+  const double step = std::max(plan.tiles * std::max(busiest, product), product + travel);
+  return ceil_div(plan.teams, plan.resident_teams) * (5000 + problem.steps * step);
 }
 
-double estimate_stepwise(const Problem& problem, const Target& target) {
+double estimate_stepwise(const Problem& problem, Pass pass, const Target& target) {
   const double cells = 1.0 * problem.directions * problem.batch * problem.units;
-  const double rate = target.is_exact(problem.dtype) ? 100 : 2400.0 / size_of(problem.dtype);
-  const double work = cells * (kGates * problem.units / rate + 4) / target.device.multiprocessors;
-  return problem.steps * (15000 + work);
+  double rate = target.is_exact(problem.dtype) ? 140 : 2800.0 / size_of(problem.dtype);
+  if (pass == Pass::kBackward) rate /= 2;
+  const double work = cells * kGates * problem.units / rate / target.device.multiprocessors;
+  return problem.steps * (12000 + work);
 }
 
 }  // namespace
@@ -69,11 +70,11 @@ std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Targe
 
 Config choose_config(const Problem& problem, Pass pass, const Target& target) {
   Config best;
-  double least = estimate_stepwise(problem, target);
+  double least = estimate_stepwise(problem, pass, target);
   for (const Plan& plan : candidate_plans(problem, pass, target)) {
-    const double cycles = estimate(problem, pass, plan, target);
-    if (cycles >= least) continue;
-    least = cycles;
+    const double time = estimate(problem, pass, plan, target);
+    if (time >= least) continue;
+    least = time;
     best = static_cast<const Config&>(plan);
   }
   return best;

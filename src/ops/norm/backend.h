@@ -42,4 +42,8 @@ void run_general(const Context& context, const Forward& problem, const Config& c
 void run_general(const Context& context, const Backward& problem, const Config& config,
                  const Scratch& scratch);
 
+/// On sm_90, the second stage of the parameters' gradients starts while the first is ending.
+void add_partials_early(const Context& context, const Backward& problem, const Config& config,
+                        const Scratch& scratch);
+
 }  // namespace hotlayers::norms

@@ -6,12 +6,16 @@
 
 namespace hotlayers::norms {
 
+// Along x, threads and blocks share a row. Along y, they have different rows.
+__device__ inline int block_thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
+__device__ inline int block_threads() { return blockDim.y * blockDim.x; }
+
 /// One thread's columns of any row. Types are chosen at run time, once for all of these columns,
 /// so that one kernel serves every mixture of them.
 template <int kRun, int kCount>
 class Columns {
   static constexpr int kRuns = kCount / kRun;
-  /// cp.async cannot move less than 4 bytes, so unaligned rows go straight to registers.
+  /// cp.async cannot move less than 4 bytes, so unaligned rows are only called into L2.
   static constexpr bool kStaged = kRun > 1;
 
   template <class T>
@@ -20,14 +24,13 @@ class Columns {
  public:
   using Values = gpu::Vector<float, kCount>;
 
-  __device__ Columns(const Problem& problem, const Config& config)
+  __device__ explicit Columns(const Problem& problem)
       : width_(static_cast<int>(problem.width)),
-        stride_(config.row_threads * kRun),
-        first_(blockIdx.x % config.blocks * stride_ * kRuns +
-               threadIdx.x % config.row_threads * kRun) {}
+        stride_(blockDim.x * kRun),
+        first_(blockIdx.x * stride_ * kRuns + threadIdx.x * kRun) {}
 
-  __device__ int at(int i) const { return first_ + i / kRun * stride_ + i % kRun; }
-  __device__ bool has(int i) const { return first_ + i / kRun * stride_ < width_; }
+  __device__ bool has(int i) const { return at(i / kRun * kRun) < width_; }
+  __device__ bool has_first_column() const { return first_ == 0; }
 
   /// Starts copying a row into the thread's own part of a stage, and moves `stage` past it. What
   /// does not exist reads as zeros.
@@ -36,9 +39,9 @@ class Columns {
       const auto copy = [&]<class T>(T) {
         const T* from = start<T>(rows, row);
 #pragma unroll
-        for (int run = 0; run < kRuns; ++run, stage += blockDim.x * sizeof(Run<T>)) {
+        for (int run = 0; run < kRuns; ++run, stage += block_threads() * sizeof(Run<T>)) {
           gpu::copy_or_zero_async<sizeof(Run<T>)>(
-              gpu::shared_address(stage + threadIdx.x * sizeof(Run<T>)), from + run * stride_,
+              gpu::shared_address(stage + block_thread() * sizeof(Run<T>)), from + run * stride_,
               !exists || !has(run * kRun));
         }
       };
@@ -46,6 +49,10 @@ class Columns {
         if (rows.dtype == DType::kFloat32) return copy(float{});
       }
       copy(uint16_t{});
+    } else if (const int column = (blockIdx.x * blockDim.x + threadIdx.x) * kCount;
+               exists && column < width_) {
+      const int bytes = rows.dtype == DType::kFloat32 ? 4 : 2;
+      gpu::prefetch_l2(static_cast<std::byte*>(rows.data) + rows.offset(row, column) * bytes);
     }
   }
 
@@ -55,8 +62,8 @@ class Columns {
     Values values;
     with_row_type(rows.dtype, [&]<class T>(T) {
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run, stage += blockDim.x * sizeof(Run<T>)) {
-        widen(reinterpret_cast<const Run<T>*>(stage)[threadIdx.x], values, run);
+      for (int run = 0; run < kRuns; ++run, stage += block_threads() * sizeof(Run<T>)) {
+        widen(reinterpret_cast<const Run<T>*>(stage)[block_thread()], values, run);
       }
     });
     return values;
@@ -76,19 +83,24 @@ class Columns {
       T* to = start<T>(rows, row);
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        Run<T> narrow;
-#pragma unroll
-        for (int i = 0; i < kRun; ++i) narrow[i] = static_cast<T>(values[run * kRun + i]);
-        if (has(run * kRun)) narrow.store(to + run * stride_ * pace(rows));
+        if (has(run * kRun)) narrow<T>(values, run).store(to + run * stride_ * pace(rows));
       }
     });
+  }
+
+  /// Into a row of our own, which is aligned.
+  __device__ void store_floats(float* row, const Values& values) const {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (has(run * kRun)) narrow<float>(values, run).store(row + at(run * kRun));
+    }
   }
 
   /// As that type holds them.
   __device__ static void round(DType dtype, Values& values) {
     with_type(dtype, [&]<class T>(T) {
 #pragma unroll
-      for (float& value : values.values) value = static_cast<float>(static_cast<T>(value));
+      for (int run = 0; run < kRuns; ++run) widen(narrow<T>(values, run), values, run);
     });
   }
 
@@ -106,6 +118,8 @@ class Columns {
     dtype == DType::kFloat16 ? body(__half{}) : body(__nv_bfloat16{});
   }
 
+  __device__ int at(int i) const { return first_ + i / kRun * stride_ + i % kRun; }
+
   __device__ static auto pace(const Rows& rows) {
     if constexpr (kStaged) {
       return 1;
@@ -120,9 +134,25 @@ class Columns {
   }
 
   template <class T>
-  __device__ static void widen(const Run<T> narrow, Values& values, int run) {
+  __device__ static Run<T> narrow(const Values& values, int run) {
+    Run<T> result;
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) values[run * kRun + i] = static_cast<float>(narrow[i]);
+    for (int i = 0; i < kRun; ++i) result[i] = static_cast<T>(values[run * kRun + i]);
+    return result;
+  }
+
+  template <class T>
+  __device__ static void widen(const Run<T> from, Values& values, int run) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if constexpr (std::is_same_v<T, __nv_bfloat16> && kRun > 1) {
+        // One instruction for either half of a word, where a cast takes two for the upper one.
+        const uint32_t word = cuda::std::bit_cast<gpu::Vector<uint32_t, kRun / 2>>(from)[i / 2];
+        values[run * kRun + i] = __uint_as_float(i % 2 == 0 ? word << 16 : word & 0xFFFF0000);
+      } else {
+        values[run * kRun + i] = static_cast<float>(from[i]);
+      }
+    }
   }
 
   __device__ Values load(const Rows& rows, int64_t row, bool exists) const {

@@ -143,7 +143,7 @@ Scratch::Scratch(Arena& arena, const Problem& problem, const Config& config, boo
   exchange_bytes = 0;
   if (config.kernel == Config::Kernel::kGeneral) {
     exchange_bytes = problem.rows * config.blocks * pair_bytes;
-  } else if (config.blocks > 1 && !config.clustered) {
+  } else if (config.blocks > 1 && !config.is_clustered()) {
     exchange_bytes = int64_t{config.teams} * 2 * config.blocks * 16;
   }
   const int64_t partials_bytes = trains ? config.teams * problem.width * pair_bytes : 0;

@@ -11,18 +11,18 @@ class GridExchange {
   using Word = cuda::atomic_ref<uint64_t, cuda::thread_scope_device>;
 
  public:
-  __device__ GridExchange(const Config& config, const Scratch& scratch)
-      : config_(config), words_(static_cast<uint64_t*>(scratch.exchange)) {}
+  __device__ explicit GridExchange(const Scratch& scratch)
+      : words_(static_cast<uint64_t*>(scratch.exchange)) {}
 
   __device__ void begin() const {}
 
   __device__ float2 sum(uint32_t round, float2 value) const {
-    const int blocks = config_.blocks;
-    uint64_t* words = words_ + (blockIdx.x / blocks * 2 + round % 2) * blocks * 2;
+    const int blocks = gridDim.x;
+    uint64_t* words = words_ + (blockIdx.y * 2 + round % 2) * blocks * 2;
     const uint32_t flag = round + 1;
     if (threadIdx.x < 2) {
       const uint32_t bits = __float_as_uint(threadIdx.x == 0 ? value.x : value.y);
-      Word(words[blockIdx.x % blocks * 2 + threadIdx.x])
+      Word(words[blockIdx.x * 2 + threadIdx.x])
           .store(uint64_t{flag} << 32 | bits, cuda::memory_order_relaxed);
     }
     float2 total{};
@@ -34,11 +34,10 @@ class GridExchange {
       total = total + float2{__uint_as_float(x), __uint_as_float(y)};
       block += gpu::kWarpSize;
     }
-    return sum_lanes(total, gpu::kWarpSize);
+    return sum_lanes<gpu::kWarpSize>(total);
   }
 
  private:
-  const Config& config_;
   uint64_t* words_;
 };
 

@@ -14,32 +14,29 @@ namespace hotlayers::norms {
 class RowLoop {
  public:
   __device__ RowLoop(const Problem& problem, const Config& config)
-      : config_(config), rows_(problem.rows), mine_(threadIdx.x / config.row_threads) {
-    const int at_once = config.threads / config.row_threads;
-    first_ = int64_t{blockIdx.x / config.blocks} * at_once;
-    step_ = config.teams * at_once;
-  }
+      : config_(config), rows_(problem.rows) {}
 
-  __device__ int64_t first_row() const { return first_ + mine_; }
-  __device__ int step() const { return step_; }
+  __device__ static int64_t first_row() { return blockIdx.y * blockDim.y + threadIdx.y; }
+  __device__ static int step() { return gridDim.y * blockDim.y; }
 
   template <class Request>
   __device__ void fill(const Request& request) const {
 #pragma unroll 1
-    for (int stage = 0; stage < config_.stages; ++stage)
-      refill(first_ + stage * step_, stage, request);
+    for (int stage = 0; stage < config_.stages; ++stage) {
+      refill(blockIdx.y * blockDim.y + stage * step(), stage, request);
+    }
   }
 
   template <class Request, class Work>
   __device__ void run(const Request& request, const Work& work) const {
     int stage = 0;
 #pragma unroll 1
-    for (int64_t first = first_; first < rows_; first += step_) {
+    for (int64_t first = blockIdx.y * blockDim.y; first < rows_; first += step()) {
       config_.stages > 2 ? gpu::wait_for_copies<2>() : gpu::wait_for_copies<1>();
-      work(first + mine_, first + mine_ < rows_, at(stage));
+      work(first + threadIdx.y, first + threadIdx.y < rows_, at(stage));
       asm volatile("" ::: "memory");  // The reads of the stage come before its next copies.
-      refill(first + config_.stages * step_, stage, request);
-      if (++stage >= config_.stages) stage = 0;
+      refill(first + config_.stages * step(), stage, request);
+      if (++stage == config_.stages) stage = 0;
     }
   }
 
@@ -53,20 +50,19 @@ class RowLoop {
 
   template <class Request>
   __device__ void refill(int64_t first, int stage, const Request& request) const {
-    if (first < rows_) request(first + mine_, first + mine_ < rows_, at(stage));
+    if (first < rows_) request(first + threadIdx.y, first + threadIdx.y < rows_, at(stage));
     __pipeline_commit();
   }
 
   const Config& config_;
-  int64_t rows_, first_;
-  int mine_, step_;
+  int64_t rows_;
 };
 
 template <int kRun, int kCount, class Exchange>
 __global__ void __launch_bounds__(max_threads(false, kCount))
     forward_resident(const __grid_constant__ Forward problem, const __grid_constant__ Config config,
                      Scratch scratch) {
-  const Columns<kRun, kCount> columns(problem, config);
+  const Columns<kRun, kCount> columns(problem);
   const RowLoop loop(problem, config);
   const auto request = [&](int64_t row, bool exists, std::byte* stage) {
     columns.request(problem.input, row, exists, stage);
@@ -77,7 +73,7 @@ __global__ void __launch_bounds__(max_threads(false, kCount))
   const auto bias = columns.parameter(problem.bias, 0);
   const float share = 1 / static_cast<float>(problem.width);
   const auto epsilon = static_cast<float>(problem.epsilon);
-  RowSums sum(config, Exchange(config, scratch));
+  RowSums<Exchange> sum(scratch);
 
   loop.run(request, [&](int64_t row, bool exists, std::byte* stage) {
     auto x = columns.read(problem.input, row, exists, stage);
@@ -89,30 +85,31 @@ __global__ void __launch_bounds__(max_threads(false, kCount))
       if (exists) columns.store(problem.sum, row, x);
     }
 
-    float mean = 0;
-    if (problem.centers()) {
-      float2 halves{};
+    float mean, variance;
+    const auto find_moments = [&] {
+      float2 sums[2] = {};
 #pragma unroll
-      for (int i = 0; i < kCount; i += 2) halves = halves + float2{x[i], x[i + 1]};
-      mean = sum({halves.x + halves.y, 0}).x * share;
+      for (int i = 0; i < kCount; ++i) sums[i % 2] = sums[i % 2] + float2{x[i], x[i] * x[i]};
+      const float2 total = sum(sums[0] + sums[1]);
+      mean = problem.centers() ? total.x * share : 0;
+      variance = total.y * share - mean * mean;
+    };
+    find_moments();
+    // That difference loses digits if the mean is large. Such a row is shifted, and summed again.
+    const float shift = mean * mean <= 4 * variance ? 0 : mean;
+    if (__any_sync(gpu::kFullWarp, shift != 0)) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) x[i] -= columns.has(i) ? mean : 0;
+      for (int i = 0; i < kCount; ++i) x[i] -= columns.has(i) ? shift : 0;
+      find_moments();
     }
-    float2 moments{};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) moments = moments + float2{x[i], x[i] * x[i]};
-    moments = sum(moments);
-    // What rounding left of a large mean.
-    const float rest = problem.centers() ? moments.x * share : 0;
-    const float variance = moments.y * share - rest * rest;
     const float scale = rsqrtf((variance < 0 ? 0 : variance) + epsilon);
 
     if (!exists) return;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) x[i] = (x[i] * scale - rest * scale) * weight[i] + bias[i];
+    for (int i = 0; i < kCount; ++i) x[i] = (x[i] * scale - mean * scale) * weight[i] + bias[i];
     columns.store(problem.output, row, x);
-    if (columns.at(0) > 0) return;
-    if (problem.mean != nullptr) static_cast<float*>(problem.mean)[row] = mean + rest;
+    if (!columns.has_first_column()) return;
+    if (problem.mean != nullptr) static_cast<float*>(problem.mean)[row] = shift + mean;
     if (problem.inverse_deviation != nullptr) {
       static_cast<float*>(problem.inverse_deviation)[row] = scale;
     }
@@ -121,21 +118,18 @@ __global__ void __launch_bounds__(max_threads(false, kCount))
 
 /// Adds up what the threads that had the same columns of different rows have found.
 template <int kRun, int kCount>
-__device__ void write_partials(const Config& config, const Columns<kRun, kCount>& columns,
+__device__ void write_partials(const Columns<kRun, kCount>& columns,
                                const gpu::Vector<float, kCount>& values, int width, float* to) {
+  if (blockDim.y == 1) return columns.store_floats(to, values);
   auto* shared = reinterpret_cast<float*>(RowLoop::memory());
-  const int span = config.row_threads * kCount;
-  const int first = blockIdx.x % config.blocks * span;
   __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    shared[threadIdx.x / config.row_threads * span + columns.at(i) - first] = values[i];
-  }
+  columns.store_floats(shared + threadIdx.y * width, values);
   __syncthreads();
-  for (int column = threadIdx.x; column < min(span, width - first); column += config.threads) {
+  for (int column = block_thread(); column < width; column += block_threads()) {
     float total = 0;
-    for (int at = column; at < config.threads * kCount; at += span) total += shared[at];
-    to[first + column] = total;
+#pragma unroll 4
+    for (int y = 0; y < blockDim.y; ++y) total += shared[y * width + column];
+    to[column] = total;
   }
 }
 
@@ -143,7 +137,7 @@ template <int kRun, int kCount, class Exchange>
 __global__ void __launch_bounds__(max_threads(true, kCount))
     backward_resident(const __grid_constant__ Backward problem,
                       const __grid_constant__ Config config, Scratch scratch) {
-  const Columns<kRun, kCount> columns(problem, config);
+  const Columns<kRun, kCount> columns(problem);
   const RowLoop loop(problem, config);
   const auto request = [&](int64_t row, bool exists, std::byte* stage) {
     columns.request(problem.input, row, exists, stage);
@@ -158,7 +152,7 @@ __global__ void __launch_bounds__(max_threads(true, kCount))
   float next_scale = statistic(problem.inverse_deviation, loop.first_row());
   const auto weight = columns.parameter(problem.weight, 1);
   const float share = 1 / static_cast<float>(problem.width);
-  RowSums sum(config, Exchange(config, scratch));
+  RowSums<Exchange> sum(scratch);
 
   gpu::Vector<float, kCount> weight_grad{}, bias_grad{};
   loop.run(request, [&](int64_t row, bool exists, std::byte* stage) {
@@ -193,19 +187,21 @@ __global__ void __launch_bounds__(max_threads(true, kCount))
   });
 
   if (!problem.trains()) return;
+#if __CUDA_ARCH__ == 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
   const auto width = static_cast<int>(problem.width);
-  float* partials =
-      static_cast<float*>(scratch.partials) + int64_t{blockIdx.x / config.blocks} * 2 * width;
-  write_partials(config, columns, weight_grad, width, partials);
-  write_partials(config, columns, bias_grad, width, partials + width);
+  float* partials = static_cast<float*>(scratch.partials) + int64_t{blockIdx.y} * 2 * width;
+  write_partials(columns, weight_grad, width, partials);
+  write_partials(columns, bias_grad, width, partials + width);
 }
 
 /// `shape` may ask for clusters, or for a cooperative launch.
 template <class Exchange, class Pass>
 void launch_resident(const Context& context, const Pass& problem, const Config& config,
                      const Scratch& scratch, gpu::LaunchShape shape) {
-  shape.grid = config.teams * config.blocks;
-  shape.block = config.threads;
+  shape.grid = dim3(config.blocks, config.teams);
+  shape.block = dim3(config.row_threads, config.threads / config.row_threads);
   shape.shared_bytes = config.shared_bytes;
   shape.stream = context.stream;
   const auto launch = [&]<int kRun, int kCount> {

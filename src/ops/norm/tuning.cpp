@@ -39,7 +39,7 @@ int64_t count_row_threads(int64_t width, int columns) {
 }
 
 Shape choose_shape(const Traits& traits) {
-  if (traits.run == 1) return {kUnalignedColumns, 512, 0, traits.backward ? 512 : 2048};
+  if (traits.run == 1) return {kUnalignedColumns, 512, 2, 512};
   return {16, 512, 3, traits.backward ? 512 : 2048};
 }
 
@@ -57,10 +57,10 @@ Traits traits_of(const Backward& problem) {
 
 std::ostream& operator<<(std::ostream& out, const Config& config) {
   if (config.kernel == Config::Kernel::kGeneral) return out << "general";
-  return out << "resident, " << config.blocks << (config.clustered ? " clustered" : "") << " x "
-             << config.row_threads << " of " << config.threads << " threads x " << config.columns
-             << " columns by " << config.run << ", " << config.stages << " stages, " << config.teams
-             << " teams";
+  return out << "resident, " << config.blocks << (config.is_clustered() ? " clustered" : "")
+             << " x " << config.row_threads << " of " << config.threads << " threads x "
+             << config.columns << " columns by " << config.run << ", " << config.stages
+             << " stages, " << config.teams << " teams";
 }
 
 std::optional<Config> resident_config(const Traits& traits, const Shape& shape,
@@ -71,13 +71,15 @@ std::optional<Config> resident_config(const Traits& traits, const Shape& shape,
   config.blocks = static_cast<int>(blocks);
   config.row_threads =
       static_cast<int>(count_row_threads(ceil_div(traits.width, blocks), shape.columns));
-  const int rows_at_once = blocks > 1 ? 1 : shape.threads / config.row_threads;
+  // The forward pass sums some rows twice, so rows that need a barrier cannot share a block.
+  const bool alone = blocks > 1 || (!traits.backward && config.row_threads > 32);
+  const int rows_at_once = alone ? 1 : shape.threads / config.row_threads;
   config.threads = rows_at_once * config.row_threads;
 
   // At its end the backward pass adds up its threads' sums in the same memory.
   const int elements = config.threads * config.columns;
-  config.stages = traits.run == 1 ? 0 : shape.stages;
-  config.stage_bytes = elements * traits.read_bytes;
+  config.stages = shape.stages;
+  config.stage_bytes = traits.run == 1 ? 0 : elements * traits.read_bytes;
   config.shared_bytes =
       std::max(config.stages * config.stage_bytes, traits.backward ? elements * 4 : 0);
   constexpr int kStaticBytes = 1024;
@@ -85,12 +87,12 @@ std::optional<Config> resident_config(const Traits& traits, const Shape& shape,
 
   const int per_multiprocessor = std::max(shape.threads_launched / config.threads, 1);
   int64_t teams = int64_t{device.multiprocessors} * per_multiprocessor;
+  config.on_hopper = uses_hopper_path(device, portable);
   if (blocks > 1) {
-    config.clustered = uses_hopper_path(device, portable) &&
-                       blocks <= DeviceFacts::kMaxClusterSize &&
-                       device.resident_clusters.at(blocks) > 0;
-    teams = config.clustered ? device.resident_clusters.at(blocks) * per_multiprocessor
-                             : device.multiprocessors / blocks;
+    const bool fits = config.on_hopper && blocks <= DeviceFacts::kMaxClusterSize;
+    const int clusters = fits ? device.resident_clusters.at(blocks) : 0;
+    config.on_hopper = clusters > 0;
+    teams = clusters > 0 ? clusters * per_multiprocessor : device.multiprocessors / blocks;
   }
   config.teams = static_cast<int>(std::min(teams, ceil_div(traits.rows, rows_at_once)));
   return config;

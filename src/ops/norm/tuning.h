@@ -35,10 +35,12 @@ struct Config {
   int threads = 0, row_threads = 0;
   /// Of a team. Several are a cluster, or else the launch is cooperative.
   int blocks = 1;
-  bool clustered = false;
   int teams = 0;
+  bool on_hopper = false;
   /// Rows pass through a ring of stages in shared memory.
   int stages = 0, stage_bytes = 0, shared_bytes = 0;
+
+  bool is_clustered() const { return on_hopper && blocks > 1; }
 };
 
 std::ostream& operator<<(std::ostream& out, const Config& config);

@@ -1,6 +1,7 @@
 #include <cooperative_groups.h>
 
 #include "gpu/barrier.cuh"
+#include "ops/norm/add_partials.cuh"
 #include "ops/norm/resident.cuh"
 
 namespace hotlayers::norms {
@@ -15,7 +16,7 @@ class ClusterExchange {
   };
 
  public:
-  __device__ ClusterExchange(const Config& config, const Scratch&) : config_(config) {}
+  __device__ explicit ClusterExchange(const Scratch&) {}
 
   __device__ void begin() const {
     if (threadIdx.x < 2) buffer_of(threadIdx.x).arrived.init(1);
@@ -25,17 +26,17 @@ class ClusterExchange {
 
   __device__ float2 sum(uint32_t round, float2 value) const {
     Buffer& buffer = buffer_of(round);
-    if (threadIdx.x < config_.blocks) {
-      buffer.arrived.store_in_block(threadIdx.x, &buffer.sums[__clusterRelativeBlockRank()],
+    if (threadIdx.x < gridDim.x) {
+      buffer.arrived.store_in_block(threadIdx.x, &buffer.sums[blockIdx.x],
                                     {__float_as_uint(value.x), __float_as_uint(value.y)});
     }
-    if (threadIdx.x == 0) buffer.arrived.arrive_after_bytes(config_.blocks * sizeof(uint4));
+    if (threadIdx.x == 0) buffer.arrived.arrive_after_bytes(gridDim.x * sizeof(uint4));
     buffer.arrived.wait(round / 2);
 
-    const int lanes = 1 << (32 - __clz(config_.blocks - 1));
-    const int block = threadIdx.x & (lanes - 1);
-    const uint4 bits = block < config_.blocks ? buffer.sums[block] : uint4{};
-    return sum_lanes({__uint_as_float(bits.x), __uint_as_float(bits.y)}, lanes);
+    const int block = threadIdx.x % DeviceFacts::kMaxClusterSize;
+    const uint4 bits = block < gridDim.x ? buffer.sums[block] : uint4{};
+    return sum_lanes<DeviceFacts::kMaxClusterSize>(
+        {__uint_as_float(bits.x), __uint_as_float(bits.y)});
   }
 
  private:
@@ -43,8 +44,6 @@ class ClusterExchange {
     __shared__ Buffer buffers[2];
     return buffers[round % 2];
   }
-
-  const Config& config_;
 };
 
 }  // namespace
@@ -57,5 +56,10 @@ void run_in_clusters(const Context& context, const Pass& problem, const Config& 
 
 template void run_in_clusters(const Context&, const Forward&, const Config&, const Scratch&);
 template void run_in_clusters(const Context&, const Backward&, const Config&, const Scratch&);
+
+void add_partials_early(const Context& context, const Backward& problem, const Config& config,
+                        const Scratch& scratch) {
+  launch_add_partials<float, true>(context, problem, config, scratch);
+}
 
 }  // namespace hotlayers::norms
