@@ -2,17 +2,10 @@
 
 namespace hotlayers::gpu {
 
-/// A hardware barrier for some of a block's warps. `id` is 1 to 15, as __syncthreads has 0, and
-/// `threads` counts those that arrive and those that wait.
-struct NamedBarrier {
-  int id, threads;
-
-  __device__ void arrive() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-  }
-  __device__ void wait() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-  }
-};
+/// Waits for `threads` of the block, which may be in different code. __syncthreads has barrier 0.
+template <int kBarrier>
+__device__ void sync_threads(int threads) {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
+}
 
 }  // namespace hotlayers::gpu

@@ -30,7 +30,7 @@ void count_resident_clusters(int index, DeviceFacts& facts) {
   const gpu::DeviceGuard guard(index);
   set_limits(reinterpret_cast<const void*>(fills_a_multiprocessor), facts);
   for (int size = 2; size <= DeviceFacts::kMaxClusterSize; ++size) {
-    cudaLaunchAttribute cluster = gpu::attribute_of({.cluster = size});
+    cudaLaunchAttribute cluster = gpu::residency_of({.cluster = size});
     const cudaLaunchConfig_t config{
         size,    gpu::kWarpSize, static_cast<size_t>(facts.shared_bytes_per_block),
         nullptr, &cluster,       1};

@@ -17,6 +17,12 @@ __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
 __device__ inline int warp_index() { return __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0); }
 __device__ inline int64_t thread_index() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
+/// For a kernel that `starts_early`, so that its launch overlaps the kernel before it. It lets the
+/// next one do the same.
+__device__ inline void await_earlier_kernels() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
 /// Throws DeviceError.
 void check(cudaError_t status);
 
@@ -27,7 +33,7 @@ struct LaunchShape {
   /// Blocks that wait for each other must be resident together: those of a cluster, or all of them.
   int cluster = 0;
   bool cooperative = false;
-  /// For sm_90, and a kernel that calls cudaGridDependencySynchronize before it touches memory.
+  /// For sm_90, and a kernel that calls await_earlier_kernels before it touches memory.
   bool starts_early = false;
 };
 
@@ -35,11 +41,7 @@ struct LaunchShape {
 /// the first call does work.
 void raise_limits(const void* kernel);
 
-inline cudaLaunchAttribute attribute_of(const LaunchShape& shape) {
-  if (shape.starts_early) {
-    return {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-            .val = {.programmaticStreamSerializationAllowed = 1}};
-  }
+inline cudaLaunchAttribute residency_of(const LaunchShape& shape) {
   if (shape.cooperative) return {.id = cudaLaunchAttributeCooperative, .val = {.cooperative = 1}};
   return {.id = cudaLaunchAttributeClusterDimension,
           .val = {.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1}}};
@@ -51,10 +53,14 @@ void launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Args&
   if (shape.shared_bytes > kDefaultSharedLimit || shape.cluster > 0) {
     raise_limits(reinterpret_cast<const void*>(kernel));
   }
-  cudaLaunchAttribute attribute = attribute_of(shape);
-  const cudaLaunchConfig_t config{
-      shape.grid,   shape.block, static_cast<size_t>(shape.shared_bytes),
-      shape.stream, &attribute,  shape.starts_early || shape.cooperative || shape.cluster > 0};
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t config{shape.grid,   shape.block, static_cast<size_t>(shape.shared_bytes),
+                            shape.stream, attributes,  0};
+  if (shape.cooperative || shape.cluster > 0) attributes[config.numAttrs++] = residency_of(shape);
+  if (shape.starts_early) {
+    attributes[config.numAttrs++] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                     .val = {.programmaticStreamSerializationAllowed = 1}};
+  }
   check(cudaLaunchKernelEx(&config, kernel, args...));
 }
 

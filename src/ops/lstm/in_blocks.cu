@@ -24,15 +24,16 @@ class BlockExchange {
     if (route >= 0) *reinterpret_cast<Piece*>(shared_ + route + skip) = piece;
   }
 
-  __device__ void flush(Turn turn) const { barrier_of(turn).arrive(); }
-  __device__ void receive(Turn turn) const { barrier_of(turn).wait(); }
+  __device__ void flush(Turn turn) const { receive(turn); }
+
+  /// With several tiles, the roles meet for another tile's sums between a send and its receipt.
+  __device__ void receive(Turn turn) const {
+    if (plan_.tiles == 1 || turn.count(plan_) == 0) sync_roles(plan_);
+  }
+
   __device__ static int buffer_of(Turn turn) { return turn.tile; }
 
  private:
-  __device__ gpu::NamedBarrier barrier_of(Turn turn) const {
-    return {kExchangeBarriers + turn.tile, plan_.threads};
-  }
-
   const Plan& plan_;
   std::byte* shared_;
 };

@@ -35,8 +35,8 @@ class GridExchange {
 
   __device__ Route route(Turn turn, int column, int at) const {
     const int in_slot = column * plan_.vector_bytes + at;
-    return {column < plan_.columns && at % 16 == 0 ? slot_at(count(turn)) + in_slot : -1,
-            slot_at(count(turn) + kRingSlots / 2) + in_slot};
+    return {column < plan_.columns && at % 16 == 0 ? slot_at(turn.count(plan_)) + in_slot : -1,
+            slot_at(turn.count(plan_) + kRingSlots / 2) + in_slot};
   }
 
   template <class Piece>
@@ -51,20 +51,18 @@ class GridExchange {
   __device__ void flush(Turn turn) const { fence_at_times(turn); }
 
   __device__ void receive(Turn turn) const {
-    const gpu::NamedBarrier readers{kExchangeBarriers, kProductThreads};
     fence_at_times(turn);
-    readers.wait();
     // The warps take the columns in turn, and those that have the same one share it out.
     const int column_bits = 32 - __clz(plan_.columns - 1);
     const int warp = threadIdx.x / gpu::kWarpSize;
     const int column = warp & ((1 << column_bits) - 1);
     if (column < plan_.columns) {
       collect(shared_ + vector_at(plan_, 0, column),
-              ring_ + (slot_at(count(turn)) + column * plan_.vector_bytes),
+              ring_ + (slot_at(turn.count(plan_)) + column * plan_.vector_bytes),
               (warp >> column_bits) * gpu::kWarpSize + gpu::lane_index(),
               kProductThreads >> column_bits);
     }
-    readers.wait();
+    sync_product_warps();
   }
 
   __device__ static int buffer_of(Turn) { return 0; }
@@ -94,13 +92,10 @@ class GridExchange {
   }
 
   __device__ void fence_at_times(Turn turn) const {
-    if (count(turn) % kFenceInterval != 0) return;
+    if (turn.count(plan_) % kFenceInterval != 0) return;
     cuda::atomic_thread_fence(cuda::memory_order_acq_rel, cuda::thread_scope_device);
   }
 
-  __device__ uint32_t count(Turn turn) const {
-    return static_cast<uint32_t>(turn.step) * plan_.tiles + turn.tile;
-  }
   __device__ int slot_bytes() const { return plan_.columns * plan_.vector_bytes; }
   __device__ int slot_at(uint32_t turn) const { return turn % kRingSlots * slot_bytes(); }
 

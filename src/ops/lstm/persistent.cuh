@@ -16,9 +16,6 @@
 //   flush(turn)                by the cell warps, after that turn's sends
 //   receive(turn)              by the product warps: waits until the vectors are in shared memory,
 //   buffer_of(turn)            in this buffer
-//
-// A tile's sums and vectors need no further guard, as each is rewritten only in answer to the
-// other.
 
 namespace hotlayers::recurrent {
 
@@ -125,7 +122,7 @@ __device__ void run_cell_warp(const Recurrence& layer, const Plan& plan, const S
     const Place next = place_of(turn.next(plan));
     cells.prepare(place, state_of(turn.tile));
     cells.fetch(next);
-    const Message message = cells.update(place, totals.await(turn.tile));
+    const Message message = cells.update(place, totals.await(turn));
     if (answer.step < count_products<kPass>(layer)) send(answer, route, message);
     cells.store(place, state_of(turn.tile));
     place = next;
@@ -133,7 +130,7 @@ __device__ void run_cell_warp(const Recurrence& layer, const Plan& plan, const S
   if constexpr (kPass == Pass::kBackward) {
 #pragma unroll 1
     for (int tile = 0; tile < plan.tiles; ++tile) {
-      cells.finish(place_of({0, tile}), state_of(tile), totals.await(tile));
+      cells.finish(place_of({0, tile}), state_of(tile), totals.await({layer.steps, tile}));
     }
   }
 }

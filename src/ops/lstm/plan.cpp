@@ -58,7 +58,7 @@ Plan::Plan(const Problem& problem, Pass pass, const Config& config, const Target
   buffer_bytes = columns * std::min(vector_stride, target.device.shared_bytes_per_block);
   vectors_at = 2 * kMaxTiles * sizeof(uint64_t);
   sums_at = vectors_at + count_buffers(config) * buffer_bytes;
-  states_at = sums_at + tiles * sums_bytes;
+  states_at = sums_at + 2 * sums_bytes;
   lengths_at = states_at + tiles * kMaxCellThreads * width * 4;
   weights_at = lengths_at + tiles * kMaxCellThreads * 4;
   shared_bytes = weights_at + std::min(spilled_slices, 1024) * kProductThreads * 64;

@@ -72,7 +72,7 @@ struct Plan : Config {
   /// From one column's partial sums to the next one's, in units.
   int sums_stride;
   int sums_bytes;
-  /// Shared memory holds barriers, vectors, sums, states, lengths and weights.
+  /// Shared memory holds barriers, vectors, two buffers of sums, states, lengths and weights.
   int vectors_at, sums_at, states_at, lengths_at, weights_at, shared_bytes;
 };
 

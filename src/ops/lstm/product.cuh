@@ -19,7 +19,7 @@ __device__ uint32_t as_operand(uint32_t word) {
 template <Pass kPass>
 using Sum = std::conditional_t<kPass == Pass::kForward, Gates<float>, float>;
 
-/// Where in shared memory the first tile has a column's sum for a row.
+/// Where in shared memory the first buffer has a column's sum for a row.
 template <Pass kPass>
 __device__ int sum_at(const Plan& plan, int part, int column, int row) {
   return plan.sums_at +
@@ -75,8 +75,7 @@ class Product {
   __device__ void multiply(const Exchange& exchange, Turn turn) {
     const std::byte* vectors =
         shared_ + pinned(operand_at_ + exchange.buffer_of(turn) * plan_.buffer_bytes);
-    std::byte* sums = shared_ + pinned(sums_at_ + turn.tile * plan_.sums_bytes);
-    const gpu::NamedBarrier written = pinned(sums_barrier(plan_, turn.tile));
+    std::byte* sums = shared_ + pinned(sums_at_ + sums_offset(plan_, turn));
     exchange.receive(turn);
 
     Sums c = {};
@@ -101,7 +100,7 @@ class Product {
         sum = c[0][i] + c[1][i];
       }
     }
-    written.arrive();
+    sync_roles(plan_);
   }
 
  private:
@@ -211,13 +210,13 @@ class Totals {
 
   /// Branches on the plan before the wait, and not after it.
   template <int kParts = kProductWarps / kWidth>
-  __device__ gpu::Vector<Sum<kPass>, kWidth> await(int tile) const {
+  __device__ gpu::Vector<Sum<kPass>, kWidth> await(Turn turn) const {
     if constexpr (kParts > 1) {
-      if (plan_.parts < kParts) return await<kParts / 2>(tile);
+      if (plan_.parts < kParts) return await<kParts / 2>(turn);
     }
     constexpr int kLanes = kProductWarps * kWarpUnits / kParts / kWidth;
-    const std::byte* mine = shared_ + pinned(at_ + tile * plan_.sums_bytes);
-    sums_barrier(plan_, tile).wait();
+    const std::byte* mine = shared_ + pinned(at_ + sums_offset(plan_, turn));
+    sync_roles(plan_);
 
     gpu::Vector<Sum<kPass>, kWidth> totals;
 #pragma unroll

@@ -40,6 +40,9 @@ struct Share {
 struct Turn {
   int step = 0, tile = 0;
 
+  __device__ uint32_t count(const Plan& plan) const {
+    return static_cast<uint32_t>(step) * plan.tiles + tile;
+  }
   __device__ Turn next(const Plan& plan) const {
     return tile + 1 < plan.tiles ? Turn{step, tile + 1} : Turn{step + 1, 0};
   }
@@ -50,13 +53,14 @@ __device__ inline int vector_at(const Plan& plan, int buffer, int column) {
   return plan.vectors_at + buffer * plan.buffer_bytes + column * plan.vector_stride;
 }
 
-/// The product warps arrive once a tile's sums are written, and the cell warps wait.
-__device__ inline gpu::NamedBarrier sums_barrier(const Plan& plan, int tile) {
-  return {1 + tile, plan.threads};
+/// Turns take two buffers of sums in turn, so that one is written while the other is read.
+__device__ inline int sums_offset(const Plan& plan, Turn turn) {
+  return turn.count(plan) % 2 * plan.sums_bytes;
 }
 
-/// The barriers from here on belong to the exchange.
-inline constexpr int kExchangeBarriers = 1 + kMaxTiles;
+/// Where the product warps and the cell warps meet.
+__device__ inline void sync_roles(const Plan& plan) { gpu::sync_threads<1>(plan.threads); }
+__device__ inline void sync_product_warps() { gpu::sync_threads<2>(kProductThreads); }
 
 /// A thread owns `run` neighbouring items of a block's `count`, but they lie in shared memory with
 /// every thread's first item first, so that a warp's accesses are dense. Gives the item at a place.

@@ -21,7 +21,7 @@ __global__ void add_partials(const __grid_constant__ Backward problem, const Rea
   const Rows& gradient = blockIdx.y == 0 ? problem.weight_grad : problem.bias_grad;
   const int64_t column = gpu::thread_index();
   const bool exists = gradient && column < problem.width;
-  if constexpr (kStartsEarly) cudaGridDependencySynchronize();
+  if constexpr (kStartsEarly) gpu::await_earlier_kernels();
 
   Real sum = 0;
   for (int first = threadIdx.y; exists && first < teams; first += kLoads * blockDim.y) {

@@ -32,11 +32,11 @@ void run_on_gpu(const Context& context, const Backward& problem, const Config& c
 
 /// The kernels that those choose among, for both passes.
 template <class Pass>
-void run_resident(const Context& context, const Pass& problem, const Config& config,
+void run_portable(const Context& context, const Pass& problem, const Config& config,
                   const Scratch& scratch);
 template <class Pass>
-void run_in_clusters(const Context& context, const Pass& problem, const Config& config,
-                     const Scratch& scratch);
+void run_on_hopper(const Context& context, const Pass& problem, const Config& config,
+                   const Scratch& scratch);
 void run_general(const Context& context, const Forward& problem, const Config& config,
                  const Scratch& scratch);
 void run_general(const Context& context, const Backward& problem, const Config& config,

@@ -10,10 +10,10 @@ Scratch run_rows(const Context& context, const Pass& problem, const Config& conf
   if (problem.rows == 0) return scratch;
   if (config.kernel == Config::Kernel::kGeneral) {
     run_general(context, problem, config, scratch);
-  } else if (config.is_clustered()) {
-    run_in_clusters(context, problem, config, scratch);
+  } else if (config.on_hopper) {
+    run_on_hopper(context, problem, config, scratch);
   } else {
-    run_resident(context, problem, config, scratch);
+    run_portable(context, problem, config, scratch);
   }
   return scratch;
 }

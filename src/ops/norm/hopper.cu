@@ -16,6 +16,8 @@ class ClusterExchange {
   };
 
  public:
+  static constexpr bool kStartsEarly = true;
+
   __device__ explicit ClusterExchange(const Scratch&) {}
 
   __device__ void begin() const {
@@ -49,13 +51,14 @@ class ClusterExchange {
 }  // namespace
 
 template <class Pass>
-void run_in_clusters(const Context& context, const Pass& problem, const Config& config,
-                     const Scratch& scratch) {
-  launch_resident<ClusterExchange>(context, problem, config, scratch, {.cluster = config.blocks});
+void run_on_hopper(const Context& context, const Pass& problem, const Config& config,
+                   const Scratch& scratch) {
+  launch_resident<ClusterExchange>(context, problem, config, scratch,
+                                   {.cluster = config.is_clustered() ? config.blocks : 0});
 }
 
-template void run_in_clusters(const Context&, const Forward&, const Config&, const Scratch&);
-template void run_in_clusters(const Context&, const Backward&, const Config&, const Scratch&);
+template void run_on_hopper(const Context&, const Forward&, const Config&, const Scratch&);
+template void run_on_hopper(const Context&, const Backward&, const Config&, const Scratch&);
 
 void add_partials_early(const Context& context, const Backward& problem, const Config& config,
                         const Scratch& scratch) {

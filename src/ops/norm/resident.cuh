@@ -68,6 +68,7 @@ __global__ void __launch_bounds__(max_threads(false, kCount))
     columns.request(problem.input, row, exists, stage);
     if (problem.residual) columns.request(problem.residual, row, exists, stage);
   };
+  if constexpr (Exchange::kStartsEarly) gpu::await_earlier_kernels();
   loop.fill(request);
   const auto weight = columns.parameter(problem.weight, 1);
   const auto bias = columns.parameter(problem.bias, 0);
@@ -147,6 +148,7 @@ __global__ void __launch_bounds__(max_threads(true, kCount))
   const auto statistic = [&](const void* values, int64_t row) {
     return values != nullptr && row < problem.rows ? static_cast<const float*>(values)[row] : 0;
   };
+  if constexpr (Exchange::kStartsEarly) gpu::await_earlier_kernels();
   loop.fill(request);
   float next_mean = statistic(problem.mean, loop.first_row());
   float next_scale = statistic(problem.inverse_deviation, loop.first_row());
@@ -187,9 +189,6 @@ __global__ void __launch_bounds__(max_threads(true, kCount))
   });
 
   if (!problem.trains()) return;
-#if __CUDA_ARCH__ == 900
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
   const auto width = static_cast<int>(problem.width);
   float* partials = static_cast<float*>(scratch.partials) + int64_t{blockIdx.y} * 2 * width;
   write_partials(columns, weight_grad, width, partials);
@@ -204,6 +203,7 @@ void launch_resident(const Context& context, const Pass& problem, const Config& 
   shape.block = dim3(config.row_threads, config.threads / config.row_threads);
   shape.shared_bytes = config.shared_bytes;
   shape.stream = context.stream;
+  shape.starts_early = Exchange::kStartsEarly;
   const auto launch = [&]<int kRun, int kCount> {
     if constexpr (std::is_same_v<Pass, Forward>) {
       gpu::launch(forward_resident<kRun, kCount, Exchange>, shape, problem, config, scratch);

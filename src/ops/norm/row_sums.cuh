@@ -33,7 +33,9 @@ class RowSums {
   static constexpr int kMaxWarps = kMaxThreads / gpu::kWarpSize;
 
  public:
-  __device__ explicit RowSums(const Scratch& scratch) : exchange_(scratch) { exchange_.begin(); }
+  __device__ explicit RowSums(const Scratch& scratch) : exchange_(scratch) {
+    if (gridDim.x > 1) exchange_.begin();
+  }
 
   __device__ float2 operator()(float2 value) {
     if (blockDim.x <= gpu::kWarpSize) {

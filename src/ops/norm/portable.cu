@@ -11,6 +11,8 @@ class GridExchange {
   using Word = cuda::atomic_ref<uint64_t, cuda::thread_scope_device>;
 
  public:
+  static constexpr bool kStartsEarly = false;
+
   __device__ explicit GridExchange(const Scratch& scratch)
       : words_(static_cast<uint64_t*>(scratch.exchange)) {}
 
@@ -44,7 +46,7 @@ class GridExchange {
 }  // namespace
 
 template <class Pass>
-void run_resident(const Context& context, const Pass& problem, const Config& config,
+void run_portable(const Context& context, const Pass& problem, const Config& config,
                   const Scratch& scratch) {
   if (config.blocks > 1) {
     gpu::check(cudaMemsetAsync(scratch.exchange, 0, scratch.exchange_bytes, context.stream));
@@ -53,7 +55,7 @@ void run_resident(const Context& context, const Pass& problem, const Config& con
                                 {.cooperative = config.blocks > 1});
 }
 
-template void run_resident(const Context&, const Forward&, const Config&, const Scratch&);
-template void run_resident(const Context&, const Backward&, const Config&, const Scratch&);
+template void run_portable(const Context&, const Forward&, const Config&, const Scratch&);
+template void run_portable(const Context&, const Backward&, const Config&, const Scratch&);
 
 }  // namespace hotlayers::norms
