@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the GPU tests, compute-sanitizer and the benchmarks on an existing build, offline.
 #
-# Usage: scripts/gpu-suite.sh [FOLDER OF REAL SCANS]
+# Usage: [STEPS="cpp norm"] scripts/gpu-suite.sh [FOLDER OF REAL SCANS]
 #
 # It needs build/wheel and build/cmake/tests/cpp/hotlayers_tests from `make build`, which may have
 # run on another machine, and a python3 with the package's dependencies, pytest and hypothesis.
@@ -18,17 +18,17 @@ trap 'rm -rf "$package"' EXIT
 python3 -m zipfile --extract build/wheel/*.whl "$package"
 export PYTHONPATH=$package${PYTHONPATH:+:$PYTHONPATH}
 
-python3 -m hotlayers info
+# Without a GPU every test would be skipped, and the suite would pass.
 python3 -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "No GPU is visible.")'
 
-$tests --gtest_brief=1 --gtest_filter='*/Gpu'
-python3 -m pytest -q -m gpu
-for tool in memcheck racecheck; do
-  compute-sanitizer --tool $tool --error-exitcode 1 \
-    $tests --gtest_brief=1 --gtest_filter='*/Gpu-*AtScale*'
-done
-python3 -m hotlayers demo ${HOTLAYERS_SCANS:+"$HOTLAYERS_SCANS/kitti_000000.bin"}
-for operator in lstm sparse stack norm; do
-  python3 -m hotlayers bench $operator --output bench-results/$operator \
-    ${HOTLAYERS_SCANS:+--scans "$HOTLAYERS_SCANS"}
+for step in ${STEPS:-cpp python memcheck racecheck demo norm stack lstm sparse}; do
+  case $step in
+    cpp) $tests --gtest_brief=1 --gtest_filter='*/Gpu' ;;
+    python) python3 -m pytest -q -m gpu ;;
+    memcheck | racecheck)
+      compute-sanitizer --tool "$step" --error-exitcode 1 $tests --gtest_filter='*/Gpu-*AtScale*' ;;
+    demo) python3 -m hotlayers demo ${HOTLAYERS_SCANS:+"$HOTLAYERS_SCANS/kitti_000000.bin"} ;;
+    *) python3 -m hotlayers bench "$step" --output "bench-results/$step" \
+         ${HOTLAYERS_SCANS:+--scans "$HOTLAYERS_SCANS"} ;;
+  esac
 done

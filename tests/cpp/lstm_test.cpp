@@ -66,8 +66,9 @@ class Lstm : public OnBackends {
               concat(dtype, pass == Pass::kForward ? ", forward, " : ", backward, ", config));
           LstmChoices choices{Config{}, Config{}, allow_tf32};
           (pass == Pass::kForward ? choices.forward : choices.backward) = config;
-          expect_close(run(each, dtype, choices), expected,
-                       4 * tolerance(allow_tf32 ? DType::kFloat16 : dtype));
+          LstmResults actual;
+          ASSERT_NO_THROW(actual = run(each, dtype, choices));
+          expect_close(actual, expected, 4 * tolerance(allow_tf32 ? DType::kFloat16 : dtype));
         }
       }
     }

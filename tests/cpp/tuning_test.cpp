@@ -104,7 +104,7 @@ TEST(Tuning, ChoosesANormKernelThatFitsTheCardAndCoversTheRow) {
       continue;
     }
     EXPECT_GE(config.blocks * config.row_threads * config.columns, traits.width);
-    EXPECT_LE(config.threads, norms::max_threads(traits.backward, config.columns));
+    EXPECT_LE(config.threads, norms::kMaxThreads);
     EXPECT_EQ(config.threads % 32, 0);
     EXPECT_LT(config.shared_bytes, card.shared_bytes_per_block);
     EXPECT_TRUE(config.blocks == 1 || config.is_clustered() ||

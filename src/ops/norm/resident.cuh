@@ -59,7 +59,7 @@ class RowLoop {
 };
 
 template <int kRun, int kCount, class Exchange>
-__global__ void __launch_bounds__(max_threads(false, kCount))
+__global__ void __launch_bounds__(kMaxThreads)
     forward_resident(const __grid_constant__ Forward problem, const __grid_constant__ Config config,
                      Scratch scratch) {
   const Columns<kRun, kCount> columns(problem);
@@ -135,7 +135,7 @@ __device__ void write_partials(const Columns<kRun, kCount>& columns,
 }
 
 template <int kRun, int kCount, class Exchange>
-__global__ void __launch_bounds__(max_threads(true, kCount))
+__global__ void __launch_bounds__(kMaxThreads)
     backward_resident(const __grid_constant__ Backward problem,
                       const __grid_constant__ Config config, Scratch scratch) {
   const Columns<kRun, kCount> columns(problem);
@@ -213,11 +213,12 @@ void launch_resident(const Context& context, const Pass& problem, const Config& 
   };
   const auto launch_runs = [&]<int kRun> {
     if (config.columns == 8) return launch.template operator()<kRun, 8>();
-    if (config.columns == 16) return launch.template operator()<kRun, 16>();
-    if (config.columns == 24) return launch.template operator()<kRun, 24>();
-    launch.template operator()<kRun, 32>();
+    if constexpr (std::is_same_v<Pass, Forward>) {
+      if (config.columns == 24) return launch.template operator()<kRun, 24>();
+    }
+    launch.template operator()<kRun, kUsualColumns>();
   };
-  if (config.run == 1) return launch.template operator()<1, kUnalignedColumns>();
+  if (config.run == 1) return launch.template operator()<1, kUsualColumns>();
   config.run == 8 ? launch_runs.template operator()<8>() : launch_runs.template operator()<4>();
 }
 

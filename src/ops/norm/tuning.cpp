@@ -1,6 +1,7 @@
 #include "ops/norm/tuning.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <initializer_list>
 #include <ostream>
@@ -38,9 +39,50 @@ int64_t count_row_threads(int64_t width, int columns) {
                       : static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(threads)));
 }
 
-Shape choose_shape(const Traits& traits) {
-  if (traits.run == 1) return {kUnalignedColumns, 512, 2, 512};
-  return {16, 512, 3, traits.backward ? 512 : 2048};
+/// For rows up to `width`, in the order of the table.
+struct Rule {
+  int64_t width;
+  Shape shape;
+};
+
+// The winners on an H100, in bfloat16. Blocks that come and go even out the multiprocessors'
+// speeds, but each loads the parameters, and in the backward pass leaves partial sums.
+constexpr std::array<Rule, 5> kForwardRules{{
+    {128, {8, 128, 2, 4096}},
+    {1024, {16, 128, 2, 4096}},
+    {8192, {16, 512, 3, 4096}},
+    {32768, {16, 256, 3, 512}},
+    {INT64_MAX, {16, 512, 3, 512}},
+}};
+constexpr std::array<Rule, 5> kBackwardRules{{
+    {256, {8, 256, 2, 768}},
+    {1024, {16, 256, 2, 512}},
+    {8192, {16, 512, 3, 512}},
+    {65536, {16, 256, 2, 512}},
+    {INT64_MAX, {16, 512, 2, 512}},
+}};
+
+Shape choose_shape(const Traits& traits, bool has_clusters) {
+  const auto& rules = traits.backward ? kBackwardRules : kForwardRules;
+  Shape shape = std::ranges::lower_bound(rules, traits.width, {}, &Rule::width)->shape;
+  const bool is_small = traits.rows * traits.width <= 1 << 22;
+  if (traits.width > 8192 && !has_clusters) shape.threads = kMaxThreads;
+  if (is_small || traits.run == 1) shape.threads_launched = 512;
+  if (traits.run == 1) shape.columns = kUsualColumns;
+
+  if (traits.backward) {
+    // Fewer threads suffice where there is little to read, or where each reads a lot.
+    if (traits.width <= 4096 && traits.run > 1 && (is_small || traits.read_bytes >= 8)) {
+      return {kUsualColumns, 256, 2, 256};
+    }
+  } else if (traits.run > 1 && traits.width > 128 && traits.width <= 8192 && !is_small) {
+    // A row costs a thread about as much again as 16 columns do.
+    const auto cost = [&](int columns) {
+      return count_row_threads(traits.width, columns) * (columns + 16);
+    };
+    if (cost(24) < cost(shape.columns)) shape.columns = 24;
+  }
+  return shape;
 }
 
 }  // namespace
@@ -107,7 +149,7 @@ Config general_config(const Traits& traits, const DeviceFacts& device) {
 }
 
 Config choose_config(const Traits& traits, const DeviceFacts& device, bool portable) {
-  Shape shape = choose_shape(traits);
+  Shape shape = choose_shape(traits, uses_hopper_path(device, portable));
   // Where shared memory is short, a stage goes first, and then the size of a block.
   while (shape.threads >= 128) {
     if (const auto config = resident_config(traits, shape, device, portable)) return *config;

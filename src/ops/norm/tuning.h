@@ -47,15 +47,9 @@ std::ostream& operator<<(std::ostream& out, const Config& config);
 
 inline constexpr int kMaxThreads = 512;
 inline constexpr int kGeneralThreads = 256;
-/// What a thread may have of a row.
-inline constexpr std::array kColumnCounts{8, 16, 24, 32};
-/// The columns of a thread whose runs are single.
-inline constexpr int kUnalignedColumns = 16;
-
-/// The threads of a block that there are registers for.
-constexpr int max_threads(bool backward, int columns) {
-  return backward && columns > 16 ? kMaxThreads / 2 : kMaxThreads;
-}
+/// What a thread has of a row whose runs are single. Of other rows it may have 8, or in the forward
+/// pass, which needs fewer registers for each, 24.
+inline constexpr int kUsualColumns = 16;
 
 /// The free choices of a resident kernel.
 struct Shape {
