@@ -1,8 +1,7 @@
 #include <hotlayers/norm.h>
 #include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/ops.h>
 
-#include <algorithm>
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -20,14 +19,14 @@ using Wanted = std::optional<ScalarType>;
 /// Shows tensors as [rows, width] or [width], where a row is the last axes of the input.
 class Flattener {
  public:
-  Flattener(bool rms, const Tensor& input, Sizes row)
-      : op_(rms ? "rms_norm" : "layer_norm"), all_(sizes_of(input)), row_(row) {
-    if (row.empty() || row.size() > all_.size() ||
-        !std::ranges::equal(all_.last(row.size()), row)) {
-      throw InvalidArgument(std::string(op_) + ": normalized_shape is " + describe(row) +
-                            ", expected the last axes of the input's " + describe(all_));
+  Flattener(bool rms, const Tensor& input, int64_t axes)
+      : op_(rms ? "rms_norm" : "layer_norm"), all_(sizes_of(input)) {
+    if (axes < 1 || axes > std::ssize(all_)) {
+      throw InvalidArgument(std::string(op_) + ": a row has " + std::to_string(axes) +
+                            " axes, expected 1 to " + std::to_string(all_.size()));
     }
-    rows_ = product(all_.first(all_.size() - row.size()));
+    row_ = all_.last(axes);
+    rows_ = product(all_.first(all_.size() - row_.size()));
   }
 
   TensorView matrix(const char* name, const Tensor& tensor) {
@@ -58,6 +57,7 @@ class Flattener {
   }
 
   Sizes all() const { return all_; }
+  Sizes row() const { return row_; }
   int64_t rows() const { return rows_; }
 
  private:
@@ -69,10 +69,9 @@ class Flattener {
 
 /// Returns the output, then the sum and the statistics if they are wanted.
 Tensors forward_op(const Tensor& input, const Optional& weight, const Optional& bias,
-                   const Optional& residual, const std::vector<int64_t>& shape, double epsilon,
-                   bool rms, Wanted output_type, bool wants_sum, bool wants_statistics,
-                   int64_t flags) {
-  Flattener flat(rms, input, shape);
+                   const Optional& residual, int64_t axes, double epsilon, bool rms,
+                   Wanted output_type, bool wants_sum, bool wants_statistics, int64_t flags) {
+  Flattener flat(rms, input, axes);
   Call call("input", input, flags);
   NormArgs args{.norm = rms ? Norm::kRms : Norm::kLayer,
                 .input = flat.matrix("input", input),
@@ -100,10 +99,10 @@ Tensors forward_op(const Tensor& input, const Optional& weight, const Optional& 
 
 /// Returns the gradients whose types are given.
 Tensors backward_op(const Tensor& input, const Tensor& statistics, const Optional& weight,
-                    const Tensor& output_grad, const Optional& sum_grad,
-                    const std::vector<int64_t>& shape, bool rms, Wanted input_type,
-                    Wanted weight_type, Wanted bias_type, Wanted residual_type, int64_t flags) {
-  Flattener flat(rms, input, shape);
+                    const Tensor& output_grad, const Optional& sum_grad, int64_t axes, bool rms,
+                    Wanted input_type, Wanted weight_type, Wanted bias_type, Wanted residual_type,
+                    int64_t flags) {
+  Flattener flat(rms, input, axes);
   Call call("input", input, flags);
   Tensors gradients;
   const auto gradient = [&](Wanted type, Sizes sizes) -> Optional {
@@ -118,8 +117,8 @@ Tensors backward_op(const Tensor& input, const Tensor& statistics, const Optiona
                         .inverse_deviation = flat.statistic(statistics, 1),
                         .sum_grad = flat.matrix("sum_grad", sum_grad)};
   args.input_grad = flat.matrix("input_grad", gradient(input_type, flat.all()));
-  args.weight_grad = flat.vector("weight_grad", gradient(weight_type, shape));
-  args.bias_grad = flat.vector("bias_grad", gradient(bias_type, shape));
+  args.weight_grad = flat.vector("weight_grad", gradient(weight_type, flat.row()));
+  args.bias_grad = flat.vector("bias_grad", gradient(bias_type, flat.row()));
   args.residual_grad = flat.matrix("residual_grad", gradient(residual_type, flat.all()));
   normalize_backward(call.with_workspace(normalize_backward_workspace(call.context(), args)), args);
   return gradients;
@@ -129,12 +128,12 @@ Tensors backward_op(const Tensor& input, const Tensor& statistics, const Optiona
 
 STABLE_TORCH_LIBRARY_FRAGMENT(hotlayers, m) {
   const std::string forward =
-      "(Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, int[] shape, float epsilon,"
+      "(Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, int axes, float epsilon,"
       " bool rms, ScalarType? output_type, bool wants_sum, bool wants_statistics, int flags)"
       " -> Tensor[]";
   const std::string backward =
       "(Tensor input, Tensor statistics, Tensor? weight, Tensor output_grad, Tensor? sum_grad,"
-      " int[] shape, bool rms, ScalarType? input_type, ScalarType? weight_type,"
+      " int axes, bool rms, ScalarType? input_type, ScalarType? weight_type,"
       " ScalarType? bias_type, ScalarType? residual_type, int flags) -> Tensor[]";
   // The eager twin has no autograd formula, which would send every call through Python.
   m.def(("normalize" + forward).c_str());

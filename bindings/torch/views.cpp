@@ -37,6 +37,11 @@ DType dtype_of(const char* name, const Tensor& tensor) {
 }
 
 Device device_of(const char* name, const Tensor& tensor) {
+  int32_t layout = 0;
+  aoti_torch_get_layout(tensor.get(), &layout);
+  if (layout != aoti_torch_layout_strided()) {
+    throw InvalidArgument(std::string(name) + " is sparse or nested, expected a dense tensor");
+  }
   if (tensor.is_cuda()) return Device::cuda(tensor.get_device_index());
   if (tensor.is_cpu()) return Device::cpu();
   throw InvalidArgument(std::string(name) + " is on another kind of device, expected cpu or cuda");
@@ -52,6 +57,12 @@ CUstream_st* current_stream(int device) {
     throw DeviceError("hotlayers: this torch has no CUDA stream to give");
   }
   return static_cast<CUstream_st*>(stream);
+}
+
+std::string describe(Sizes sizes) {
+  std::string text;
+  for (const int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
 }
 
 Sizes strides_of(const Tensor& tensor) {
@@ -81,12 +92,6 @@ Sizes sizes_of(const Tensor& tensor) {
 
 int64_t product(Sizes sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies{});
-}
-
-std::string describe(Sizes sizes) {
-  std::string text;
-  for (const int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
-  return "[" + text + "]";
 }
 
 void check_shape(const char* op, const char* name, const Tensor& tensor, Sizes expected) {

@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <string>
 #include <vector>
 
 namespace hotlayers::bindings {
@@ -20,7 +19,6 @@ using Sizes = std::span<const int64_t>;
 
 Sizes sizes_of(const Tensor& tensor);
 int64_t product(Sizes sizes);
-std::string describe(Sizes sizes);
 void check_shape(const char* op, const char* name, const Tensor& tensor, Sizes expected);
 
 /// Unlike scalar_type(), it also serves types that are newer than the ABI.

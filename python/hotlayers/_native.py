@@ -1,10 +1,11 @@
 """Loads the compiled operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 
 from hotlayers._settings import settings
 
@@ -14,6 +15,24 @@ torch.ops.load_library(str(LIBRARY))
 _REFUSAL = "invalid argument: "
 
 
+def refuse_tangents(arguments: Iterable[object]) -> None:
+    """torch would drop them without a word, and the derivative would count as zero."""
+    if forward_ad._current_level < 0:
+        return
+    for each in arguments:
+        if isinstance(each, list | tuple):
+            refuse_tangents(each)
+        elif isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None:
+            raise NotImplementedError("hotlayers: there are no forward-mode derivatives")
+
+
+def check_one_device(layer: str, tensors: Iterable[torch.Tensor | None]) -> None:
+    """For shape functions, where a single meta tensor sends a whole call."""
+    devices = {str(each.device) for each in tensors if each is not None}
+    if len(devices) > 1:
+        raise ValueError(f"{layer}: the tensors are on {sorted(devices)}, expected one device")
+
+
 class _Operators:
     """`torch.ops.hotlayers`, with refusals raised as ValueError."""
 
@@ -21,6 +40,7 @@ class _Operators:
         operator = getattr(torch.ops.hotlayers, name).default
 
         def call(*args: object) -> Any:
+            refuse_tangents(args)
             try:
                 return operator(*args)
             except RuntimeError as error:

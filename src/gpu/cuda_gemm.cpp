@@ -1,4 +1,5 @@
 #include <cublasLt.h>
+#include <cuda_runtime_api.h>
 #include <dlfcn.h>
 #include <hotlayers/error.h>
 
@@ -41,7 +42,14 @@ cublasLtHandle_t handle_of(int device) {
   static std::map<int, cublasLtHandle_t> handles;
   const std::scoped_lock lock(mutex);
   cublasLtHandle_t& handle = handles[device];
-  if (handle == nullptr) check(HOTLAYERS_CUBLAS(Create)(&handle));
+  if (handle != nullptr) return handle;
+  // The first call may come during a capture, which forbids what cuBLAS does to set itself up.
+  const auto create = HOTLAYERS_CUBLAS(Create);
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  const cublasStatus_t status = create(&handle);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  check(status);
   return handle;
 }
 

@@ -239,6 +239,20 @@ def test_lengths_on_the_gpu_are_clamped_without_a_sync():
 
 
 @pytest.mark.gpu
+def test_the_first_call_of_a_process_may_be_captured():
+    script = """if True:
+        import torch, hotlayers
+        lstm = hotlayers.nn.LSTM(64, 256).cuda().half().requires_grad_(False)
+        x = torch.randn(5, 3, 64, device="cuda", dtype=torch.float16)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            output, _ = lstm(x)
+        graph.replay()
+        print(torch.equal(output, lstm(x)[0]))
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "True"
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("hidden", "proj_size"), [(64, 0), (256, 0), (1024, 0), (64, 8)])
 def test_a_graph_replays_with_new_lengths_and_masks(hidden, proj_size):
     lstm = LSTM(8, hidden, 2, dropout=0.5, proj_size=proj_size).cuda().half()

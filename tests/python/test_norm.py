@@ -103,6 +103,11 @@ def test_a_rows_bits_do_not_depend_on_its_neighbours(device, width):
     assert relative_error(after, theirs.layer_norm(x.double(), [width])) < 1e-6
 
 
+def test_a_mean_whose_squares_add_up_past_float32(device):
+    x = (1 + torch.randn(4, 1024, device=device) / 100) * 1e18
+    assert relative_error(ours.layer_norm(x, [1024]), theirs.layer_norm(x.double(), [1024])) < 1e-5
+
+
 @pytest.mark.parametrize("width", [1000, 100003])
 def test_a_constant_row_gives_zeros(device, width):
     x = torch.full((2, width), 12345.678, device=device)

@@ -94,11 +94,29 @@ def test_compiles_to_one_graph(device, name):
         assert torch.equal(compiled(x), module(x))
 
 
+def test_one_compiled_graph_serves_every_width():
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda x: layer_norm(x, x.shape[1:]), backend="aot_eager", fullgraph=True, dynamic=True
+    )
+    for width in range(4, 16):
+        x = torch.randn(3, width)
+        assert torch.equal(compiled(x), layer_norm(x, [width]))
+
+
+def test_a_program_exported_without_gradients_gives_them_later():
+    module, x = nn.LayerNorm(8), torch.randn(3, 8, requires_grad=True)
+    with torch.no_grad():
+        exported = torch.export.export(module, (x.detach(),)).module()
+    actual, expected = (torch.autograd.grad(each(x)[0, 0], x) for each in (exported, module))
+    assert torch.equal(*actual, *expected)
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_opcheck(device, fused):
     tensors = [torch.randn(s, device=device, requires_grad=True) for s in ([2, 3, 8], 8, 8)]
     residual = torch.randn(2, 3, 8, device=device, requires_grad=True) if fused else None
-    arguments = (*tensors, residual, [8], 1e-5, False, None, fused, True, 0)
+    arguments = (*tensors, residual, 1, 1e-5, False, None, fused, True, 0)
     report = torch.library.opcheck(torch.ops.hotlayers.normalize.default, arguments)
     assert set(report.values()) == {"SUCCESS"}
 
@@ -135,6 +153,7 @@ def test_a_graph_replays_both_passes(monkeypatch, width, portable):
         ({"bias": torch.ones(8).double()}, "layer_norm: bias is float64, expected float16 or"),
         ({"input": torch.ones(4, 8).long()}, "layer_norm: input is int64, expected float16 or"),
         ({"return_sum": True}, "layer_norm: return_sum is set, expected a residual"),
+        ({"input": torch.ones(4, 8).to_sparse()}, "input is sparse or nested, expected a dense"),
         ({"eps": -1.0}, "layer_norm: epsilon is -1, expected 0 or more"),
     ],
 )

@@ -73,10 +73,18 @@ def test_first_and_second_derivatives(device, dim):
     assert torch.autograd.gradgradcheck(lambda *each: stack(each, dim).square(), tensors)
 
 
+def test_a_sparse_gradient():
+    x = torch.ones(3, requires_grad=True)
+    torch.nn.functional.embedding(torch.tensor([1]), stack([x, x]), sparse=True).sum().backward()
+    assert torch.equal(x.grad, x)
+
+
 def test_lazy_conjugates_and_out(device):
     x = torch.randn(4, dtype=torch.complex64, device=device)
     out = x.new_empty(0)
-    assert stack([x, x.conj()], 1, out=out) is out
+    assert stack([x, x.conj()], axis=1, out=out) is out
+    with pytest.raises(ValueError, match=r"stack: out is torch\.int32"):
+        stack([x], out=torch.empty(0, dtype=torch.int32))
     assert torch.equal(out, torch.stack([x, x.conj()], 1))
 
 

@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotlayers._native import flags, ops, refuse_second_derivative
+from hotlayers._native import (
+    check_one_device,
+    flags,
+    ops,
+    refuse_second_derivative,
+    refuse_tangents,
+)
 
 
 def normalize(
@@ -21,25 +27,37 @@ def normalize(
     out_dtype: torch.dtype | None,
     return_sum: bool,
 ) -> Any:
-    if return_sum and residual is None:
+    axes = len(shape)
+    if input.shape[-axes:] != tuple(shape) or axes == 0:
         raise ValueError(
-            f"{'rms' if rms else 'layer'}_norm: return_sum is set, expected a residual"
+            f"{_name(rms)}: normalized_shape is {list(shape)}, "
+            f"expected the last axes of the input's {list(input.shape)}"
         )
+    if return_sum and residual is None:
+        raise ValueError(f"{_name(rms)}: return_sum is set, expected a residual")
     training = torch.is_grad_enabled() and (
         input.requires_grad
         or (weight is not None and weight.requires_grad)
         or (bias is not None and bias.requires_grad)
         or (residual is not None and residual.requires_grad)
     )
+    traced = torch.compiler.is_compiling()
+    # An exported program may be asked for gradients later.
+    training = training or (traced and torch.compiler.is_exporting())
     wants_sum = return_sum or (training and residual is not None)
-    options = (shape, eps, rms, out_dtype, wants_sum, training, flags())
-    if torch.compiler.is_compiling():
+    options = (axes, eps, rms, out_dtype, wants_sum, training, flags())
+    if traced:
+        refuse_tangents((input, weight, bias, residual))
         results = torch.ops.hotlayers.normalize(input, weight, bias, residual, *options)
     elif training:
         results = _Eager.apply(input, weight, bias, residual, options)
     else:
         results = ops.normalize_eager(input, weight, bias, residual, *options)
     return (results[0], results[1]) if return_sum else results[0]
+
+
+def _name(rms: bool) -> str:
+    return "rms_norm" if rms else "layer_norm"
 
 
 class _Eager(torch.autograd.Function):
@@ -58,7 +76,7 @@ class _Eager(torch.autograd.Function):
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    input, weight, _, residual, ctx.shape, _, ctx.rms, _, _, _, ctx.flags = inputs
+    input, weight, _, residual, ctx.axes, _, ctx.rms, _, _, _, ctx.flags = inputs
     ctx.types = [None if each is None else each.dtype for each in inputs[:4]]
     ctx.save_for_backward(input if residual is None else output[1], output[-1], weight)
     ctx.set_materialize_grads(False)
@@ -76,7 +94,7 @@ def _gradients(
     if is_shared:
         types[3] = None
     tensors = (input, statistics, weight, output_grad, sum_grad)
-    found = iter(ops.normalize_backward(*tensors, ctx.shape, ctx.rms, *types, ctx.flags))
+    found = iter(ops.normalize_backward(*tensors, ctx.axes, ctx.rms, *types, ctx.flags))
     gradients = [None if each is None else next(found) for each in types]
     if is_shared:
         gradients[3] = gradients[0]
@@ -96,20 +114,21 @@ def _backward(ctx: Any, output_grads: Sequence[Tensor | None]) -> tuple[Tensor |
 
 
 def _forward_shapes(input: Tensor, *arguments: Any) -> list[Tensor]:
-    _, _, residual, shape, _, _, out_dtype, wants_sum, wants_statistics, _ = arguments
+    weight, bias, residual, axes, _, rms, out_dtype, wants_sum, wants_statistics, _ = arguments
+    check_one_device(_name(rms), (input, weight, bias, residual))
     dtype = input.dtype if residual is None else torch.promote_types(input.dtype, residual.dtype)
     results = [input.new_empty(input.shape, dtype=out_dtype or dtype)]
     if wants_sum:
         results.append(input.new_empty(input.shape, dtype=dtype))
     if wants_statistics:
-        rows = math.prod(input.shape[: -len(shape)])
+        rows = math.prod(input.shape[:-axes])
         results.append(input.new_empty(2, rows, dtype=torch.promote_types(dtype, torch.float32)))
     return results
 
 
 def _backward_shapes(input: Tensor, *arguments: Any) -> list[Tensor]:
-    _, _, _, _, shape, _, *types, _ = arguments
-    shapes = (input.shape, shape, shape, input.shape)
+    _, _, _, _, axes, _, *types, _ = arguments
+    shapes = (input.shape, input.shape[-axes:], input.shape[-axes:], input.shape)
     return [input.new_empty(s, dtype=t) for s, t in zip(shapes, types, strict=True) if t]
 
 

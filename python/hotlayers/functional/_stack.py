@@ -4,17 +4,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotlayers._native import ops
+from hotlayers._native import ops, refuse_tangents
 
 
-def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
-    """torch.stack, for tensors of one type. `out` costs a further copy."""
+def stack(
+    tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None, out: Tensor | None = None
+) -> Tensor:
+    """torch.stack, for tensors of one type. As there, `axis` is another name for `dim`."""
     if isinstance(tensors, Tensor):
         raise TypeError("stack: tensors is one tensor, expected a list or tuple of them")
     if not tensors:
         raise ValueError("stack: inputs is empty, expected at least one tensor")
+    if tensors[0].is_quantized:
+        raise ValueError("stack: inputs[0] is quantized, expected a plain tensor")
+    if out is not None and not torch.can_cast(tensors[0].dtype, out.dtype):
+        raise ValueError(
+            f"stack: out is {out.dtype}, expected a type that holds {tensors[0].dtype}"
+        )
+    dim = dim if axis is None else axis
     result: Tensor
     if torch.compiler.is_compiling():
+        refuse_tangents(tensors)
         result = torch.ops.hotlayers.stack(tensors, dim)
     elif torch.is_grad_enabled() and any([each.requires_grad for each in tensors]):  # noqa: C419
         result = _Eager.apply(dim, *tensors)
@@ -38,11 +48,15 @@ class _Eager(torch.autograd.Function):
 
 def _slices(stacked: Tensor, dim: int) -> tuple[Tensor, ...]:
     """Contiguous, so that what reads them next is fast."""
+    stacked = stacked.to_dense() if stacked.is_sparse else stacked
     slices = stacked.movedim(dim, 0)
     return (slices if slices.is_contiguous() else ops.unstack(stacked, dim)).unbind()
 
 
 def _stack_shape(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    for index, each in enumerate(tensors):
+        if each.dtype != tensors[0].dtype:
+            raise ValueError(f"stack: inputs[{index}] is {each.dtype}, expected {tensors[0].dtype}")
     return torch.stack(list(tensors), dim).contiguous()
 
 

@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hotlayers._native import flags, ops, refuse_second_derivative
+from hotlayers._native import (
+    check_one_device,
+    flags,
+    ops,
+    refuse_second_derivative,
+    refuse_tangents,
+)
 
 
 class Sizes(NamedTuple):
@@ -36,6 +42,7 @@ def lstm(
     seed = torch.randint(2**62, (2,), device=input.device) if dropout > 0 else None
     rest = (lengths, seed, list(sizes), dropout, flags(input.dtype, "rnn"), training)
     if torch.compiler.is_compiling():
+        refuse_tangents((input, weights, state))
         results = torch.ops.hotlayers.lstm(input, weights, *state, *rest)
     elif training:
         results = _Eager.apply(rest, input, *state, *weights)
@@ -64,7 +71,8 @@ class _Eager(torch.autograd.Function):
 
 
 def _forward_shapes(input: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    *_, listed, _, _, training = arguments
+    weights, hidden, cell, _, _, listed, _, _, training = arguments
+    check_one_device("lstm", (input, *weights, hidden, cell))
     sizes, (steps, batch, _) = Sizes(*listed), input.shape
     outputs, states = sizes.projection or sizes.hidden, sizes.layers * sizes.directions
     return (

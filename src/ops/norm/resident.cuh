@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     };
     find_moments();
     // That difference loses digits if the mean is large. Such a row is shifted, and summed again.
-    const float shift = mean * mean <= 4 * variance ? 0 : mean;
+    const float shift = mean * mean <= 4 * variance && isfinite(variance) ? 0 : mean;
     if (__any_sync(gpu::kFullWarp, shift != 0)) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) x[i] -= columns.has(i) ? shift : 0;
