@@ -8,6 +8,8 @@ list(REMOVE_ITEM cuda_sources ${hopper_sources})
 
 add_library(hotlayers_host OBJECT ${host_sources})
 target_link_libraries(hotlayers_host PUBLIC hotlayers_private)
+# Or a loop that compares floats is not vectorised. No result changes.
+target_compile_options(hotlayers_host PRIVATE -fno-trapping-math)
 set_property(SOURCE core/context.cpp PROPERTY COMPILE_DEFINITIONS
   HOTLAYERS_VERSION="${PROJECT_VERSION}" HOTLAYERS_CUDA_BUILD="${HOTLAYERS_CUDA_BUILD}")
 set(objects hotlayers_host)

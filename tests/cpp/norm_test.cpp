@@ -112,13 +112,11 @@ class NormCall {
 class Norms : public OnBackends {
  protected:
   void run(const NormCall& call, bool portable = false) {
-    const auto with = [&](const auto& workspace, const auto& args) {
-      Context result = context(workspace({.device = device(), .portable = portable}, args));
-      result.portable = portable;
-      return result;
-    };
-    normalize(with(normalize_workspace, call.forward), call.forward);
-    normalize_backward(with(normalize_backward_workspace, call.backward), call.backward);
+    Context chosen{.device = device(), .portable = portable};
+    chosen.workspace = context(normalize_workspace(chosen, call.forward)).workspace;
+    normalize(chosen, call.forward);
+    chosen.workspace = context(normalize_backward_workspace(chosen, call.backward)).workspace;
+    normalize_backward(chosen, call.backward);
   }
 };
 
