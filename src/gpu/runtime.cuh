@@ -17,10 +17,15 @@ __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
 __device__ inline int warp_index() { return __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0); }
 __device__ inline int64_t thread_index() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
-/// For a kernel that `starts_early`, so that its launch overlaps the kernel before it. It lets the
-/// next one do the same.
+/// If that one `starts_early`, it may start once every block of this one has said so, or ended.
+__device__ inline void let_next_kernel_start() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+/// For a kernel that `starts_early`, so that its launch overlaps the kernel before it.
 __device__ inline void await_earlier_kernels() {
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  let_next_kernel_start();
 }
 
 /// Throws DeviceError.
@@ -33,7 +38,7 @@ struct LaunchShape {
   /// Blocks that wait for each other must be resident together: those of a cluster, or all of them.
   int cluster = 0;
   bool cooperative = false;
-  /// For sm_90, and a kernel that calls await_earlier_kernels before it touches memory.
+  /// For sm_90, and a kernel that calls await_earlier_kernels before it depends on them.
   bool starts_early = false;
 };
 

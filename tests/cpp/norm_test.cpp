@@ -194,6 +194,18 @@ TEST_P(Norms, WorkInPlaceAndOnAnyStrides) {
   }
 }
 
+TEST_P(Norms, FindGradientsInPlace) {
+  NormCall call(device(), Norm::kLayer, DType::kFloat32, 70, 500, false, random_);
+  run(call);
+  call.expect_right();
+  const Values expected = call.read("weight_grad");
+  call.backward.input_grad = call.view("output_grad");
+  call.backward.residual_grad = call.view("sum");
+  run(call);
+  EXPECT_EQ(call.read("output_grad"), call.read("input_grad"));
+  EXPECT_LE(relative_error(call.read("weight_grad"), expected), tolerance(DType::kFloat32));
+}
+
 TEST_P(Norms, RefuseBadArgumentsBeforeWriting) {
   NormCall call(device(), Norm::kLayer, DType::kFloat16, 3, 8, false, random_);
   const auto refused = [&](const auto& spoil) {

@@ -42,6 +42,9 @@ void run_general(const Context& context, const Forward& problem, const Config& c
 void run_general(const Context& context, const Backward& problem, const Config& config,
                  const Scratch& scratch);
 
+/// The whole of a backward pass that `sums_columns`.
+void run_few_rows(const Context& context, const Backward& problem, const Config& config);
+
 /// On sm_90, the second stage of the parameters' gradients starts while the first is ending.
 void add_partials_early(const Context& context, const Backward& problem, const Config& config,
                         const Scratch& scratch);

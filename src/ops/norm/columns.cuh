@@ -10,6 +10,12 @@ namespace hotlayers::norms {
 __device__ inline int block_thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
 __device__ inline int block_threads() { return blockDim.y * blockDim.x; }
 
+template <class Body>
+__device__ void with_type(DType dtype, const Body& body) {
+  if (dtype == DType::kFloat32) return body(float{});
+  dtype == DType::kFloat16 ? body(__half{}) : body(__nv_bfloat16{});
+}
+
 /// One thread's columns of any row. Types are chosen at run time, once for all of these columns,
 /// so that one kernel serves every mixture of them.
 template <int kRun, int kCount>
@@ -105,12 +111,6 @@ class Columns {
   }
 
  private:
-  template <class Body>
-  __device__ static void with_type(DType dtype, const Body& body) {
-    if (dtype == DType::kFloat32) return body(float{});
-    dtype == DType::kFloat16 ? body(__half{}) : body(__nv_bfloat16{});
-  }
-
   /// Runs of 8 are for 16-bit rows alone.
   template <class Body>
   __device__ static void with_row_type(DType dtype, const Body& body) {

@@ -25,6 +25,7 @@ void run_on_gpu(const Context& context, const Forward& problem, const Config& co
 }
 
 void run_on_gpu(const Context& context, const Backward& problem, const Config& config) {
+  if (config.sums_columns && problem.trains()) return run_few_rows(context, problem, config);
   const Scratch scratch = run_rows(context, problem, config);
   if (!problem.trains() || problem.width == 0) return;
   if (config.on_hopper && problem.rows > 0)

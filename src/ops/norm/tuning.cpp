@@ -13,7 +13,11 @@ using List = std::initializer_list<const Rows*>;
 
 Traits describe(const Problem& problem, bool backward, List read, List written, List parameters) {
   Traits traits{backward, problem.input.dtype == DType::kFloat64, problem.rows, problem.width};
-  for (const Rows* rows : read) traits.read_bytes += *rows ? size_of(rows->dtype) : 0;
+  for (const Rows* rows : read) {
+    if (!*rows) continue;
+    traits.read_bytes += size_of(rows->dtype);
+    for (const Rows* other : written) traits.in_place |= other->data == rows->data;
+  }
 
   const auto allows = [&](int run) {
     const auto is_aligned = [&](const Rows* rows) {
@@ -85,6 +89,10 @@ Shape choose_shape(const Traits& traits, bool has_clusters) {
   return shape;
 }
 
+bool has_few_rows(const Traits& traits) {
+  return traits.rows > 0 && traits.rows <= 256 && traits.rows * traits.width <= 1 << 20;
+}
+
 }  // namespace
 
 Traits traits_of(const Forward& problem) {
@@ -102,7 +110,8 @@ std::ostream& operator<<(std::ostream& out, const Config& config) {
   return out << "resident, " << config.blocks << (config.is_clustered() ? " clustered" : "")
              << " x " << config.row_threads << " of " << config.threads << " threads x "
              << config.columns << " columns by " << config.run << ", " << config.stages
-             << " stages, " << config.teams << " teams";
+             << " stages, " << config.teams << " teams"
+             << (config.sums_columns ? ", sums columns" : "");
 }
 
 std::optional<Config> resident_config(const Traits& traits, const Shape& shape,
@@ -152,7 +161,11 @@ Config choose_config(const Traits& traits, const DeviceFacts& device, bool porta
   Shape shape = choose_shape(traits, uses_hopper_path(device, portable));
   // Where shared memory is short, a stage goes first, and then the size of a block.
   while (shape.threads >= 128) {
-    if (const auto config = resident_config(traits, shape, device, portable)) return *config;
+    if (auto config = resident_config(traits, shape, device, portable)) {
+      config->sums_columns =
+          traits.backward && config->on_hopper && has_few_rows(traits) && !traits.in_place;
+      return *config;
+    }
     shape.stages > 2 ? --shape.stages : shape.threads /= 2;
   }
   return general_config(traits, device);

@@ -17,6 +17,8 @@ struct Traits {
   int run = 1;
   /// What a column of all the matrices that are read takes.
   int read_bytes = 0;
+  /// A matrix that is read is also written.
+  bool in_place = false;
 };
 
 Traits traits_of(const Forward& problem);
@@ -37,6 +39,8 @@ struct Config {
   int blocks = 1;
   int teams = 0;
   bool on_hopper = false;
+  /// The parameters' gradients come from the rows themselves, and not from partial sums.
+  bool sums_columns = false;
   /// Rows pass through a ring of stages in shared memory.
   int stages = 0, stage_bytes = 0, shared_bytes = 0;
 

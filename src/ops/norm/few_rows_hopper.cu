@@ -1,0 +1,80 @@
+#include "ops/norm/backend.h"
+#include "ops/norm/columns.cuh"
+#include "ops/norm/row_sums.cuh"
+
+// With few rows, partial sums would be larger than the rows themselves. So the parameters'
+// gradients come straight from the rows, in a kernel that runs beside the one for the input's.
+
+namespace hotlayers::norms {
+namespace {
+
+constexpr int kColumns = gpu::kWarpSize, kSharers = kMaxThreads / kColumns;
+constexpr int kRowsAtOnce = 4;
+
+/// This thread's share of a column's weight and bias gradients. It reads from L2, as L1 is only
+/// known to be fresh after a wait for earlier kernels.
+template <class Input, class Gradient>
+__device__ float2 sum_share(const Backward& problem, int column) {
+  const auto load = [&]<class T>(T, const Rows& rows, int row) {
+    return static_cast<float>(__ldcg(static_cast<const T*>(rows.data) + rows.offset(row, column)));
+  };
+  const auto rows = static_cast<int>(problem.rows);
+  float2 sum{};
+#pragma unroll 1
+  for (int first = threadIdx.y; first < rows; first += kRowsAtOnce * kSharers) {
+#pragma unroll
+    for (int i = 0; i < kRowsAtOnce; ++i) {
+      const int row = min(first + i * kSharers, rows - 1);
+      const float mean = problem.centers() ? __ldcg(static_cast<float*>(problem.mean) + row) : 0;
+      const float scale = __ldcg(static_cast<float*>(problem.inverse_deviation) + row);
+      const float x = (load(Input{}, problem.input, row) - mean) * scale;
+      const float gradient = load(Gradient{}, problem.output_grad, row);
+      sum = sum + (first + i * kSharers < rows ? float2{gradient * x, gradient} : float2{});
+    }
+  }
+  return sum;
+}
+
+/// It need not wait before it reads: it starts only once the kernel before it has waited.
+/// The bounds leave it the registers to have all its loads in flight.
+__global__ void __launch_bounds__(kMaxThreads, 2)
+    sum_columns(const __grid_constant__ Backward problem) {
+  __shared__ float sums[2][kSharers][kColumns];
+  gpu::let_next_kernel_start();
+  const auto width = static_cast<int>(problem.width);
+  const int column = blockIdx.x * kColumns + threadIdx.x;
+  with_type(problem.input.dtype, [&]<class Input>(Input) {
+    with_type(problem.output_grad.dtype, [&]<class Gradient>(Gradient) {
+      const float2 share = sum_share<Input, Gradient>(problem, min(column, width - 1));
+      sums[0][threadIdx.y][threadIdx.x] = share.x;
+      sums[1][threadIdx.y][threadIdx.x] = share.y;
+    });
+  });
+  __syncthreads();
+  if (threadIdx.y >= 2) return;
+
+  float total = 0;
+#pragma unroll
+  for (const auto& share : sums[threadIdx.y]) total += share[threadIdx.x];
+  // Later kernels wait for this one alone, so it may not end first.
+  gpu::await_earlier_kernels();
+  const Rows& gradient = threadIdx.y == 0 ? problem.weight_grad : problem.bias_grad;
+  if (!gradient || column >= width) return;
+  gpu::store_as(gradient.dtype, gradient.data, gradient.offset(0, column), total);
+}
+
+}  // namespace
+
+void run_few_rows(const Context& context, const Backward& problem, const Config& config) {
+  Backward frozen = problem;
+  frozen.weight_grad = frozen.bias_grad = {};
+  run_on_gpu(context, frozen, config);
+  gpu::launch(sum_columns,
+              {.grid = static_cast<unsigned>(ceil_div(problem.width, kColumns)),
+               .block = {kColumns, kSharers},
+               .stream = context.stream,
+               .starts_early = true},
+              problem);
+}
+
+}  // namespace hotlayers::norms
