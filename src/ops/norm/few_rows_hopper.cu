@@ -11,13 +11,16 @@ namespace {
 constexpr int kColumns = gpu::kWarpSize, kSharers = kMaxThreads / kColumns;
 constexpr int kRowsAtOnce = 4;
 
-/// This thread's share of a column's weight and bias gradients. It reads from L2, as L1 is only
-/// known to be fresh after a wait for earlier kernels.
+/// From L2, as L1 is only known to be fresh after a wait for earlier kernels.
+template <class T>
+__device__ float load(const void* data, int64_t offset) {
+  return static_cast<float>(__ldcg(static_cast<const T*>(data) + offset));
+}
+
+/// This thread's share of a column's weight and bias gradients.
 template <class Input, class Gradient>
-__device__ float2 sum_share(const Backward& problem, int column) {
-  const auto load = [&]<class T>(T, const Rows& rows, int row) {
-    return static_cast<float>(__ldcg(static_cast<const T*>(rows.data) + rows.offset(row, column)));
-  };
+__device__ float2 sum_share(const Backward& problem, const float2* statistics, int column) {
+  const Rows &input = problem.input, &output_grad = problem.output_grad;
   const auto rows = static_cast<int>(problem.rows);
   float2 sum{};
 #pragma unroll 1
@@ -25,10 +28,9 @@ __device__ float2 sum_share(const Backward& problem, int column) {
 #pragma unroll
     for (int i = 0; i < kRowsAtOnce; ++i) {
       const int row = min(first + i * kSharers, rows - 1);
-      const float mean = problem.centers() ? __ldcg(static_cast<float*>(problem.mean) + row) : 0;
-      const float scale = __ldcg(static_cast<float*>(problem.inverse_deviation) + row);
-      const float x = (load(Input{}, problem.input, row) - mean) * scale;
-      const float gradient = load(Gradient{}, problem.output_grad, row);
+      const auto [mean, scale] = statistics[row];
+      const float x = (load<Input>(input.data, input.offset(row, column)) - mean) * scale;
+      const float gradient = load<Gradient>(output_grad.data, output_grad.offset(row, column));
       sum = sum + (first + i * kSharers < rows ? float2{gradient * x, gradient} : float2{});
     }
   }
@@ -40,12 +42,20 @@ __device__ float2 sum_share(const Backward& problem, int column) {
 __global__ void __launch_bounds__(kMaxThreads, 2)
     sum_columns(const __grid_constant__ Backward problem) {
   __shared__ float sums[2][kSharers][kColumns];
+  __shared__ float2 statistics[kFewRows];
   gpu::let_next_kernel_start();
+  // Once a block, or every warp of the card would queue for the same few lines.
+  if (const int row = block_thread(); row < problem.rows) {
+    statistics[row] = {problem.centers() ? load<float>(problem.mean, row) : 0,
+                       load<float>(problem.inverse_deviation, row)};
+  }
+  __syncthreads();
+
   const auto width = static_cast<int>(problem.width);
   const int column = blockIdx.x * kColumns + threadIdx.x;
   with_type(problem.input.dtype, [&]<class Input>(Input) {
     with_type(problem.output_grad.dtype, [&]<class Gradient>(Gradient) {
-      const float2 share = sum_share<Input, Gradient>(problem, min(column, width - 1));
+      const float2 share = sum_share<Input, Gradient>(problem, statistics, min(column, width - 1));
       sums[0][threadIdx.y][threadIdx.x] = share.x;
       sums[1][threadIdx.y][threadIdx.x] = share.y;
     });

@@ -90,7 +90,7 @@ Shape choose_shape(const Traits& traits, bool has_clusters) {
 }
 
 bool has_few_rows(const Traits& traits) {
-  return traits.rows > 0 && traits.rows <= 256 && traits.rows * traits.width <= 1 << 20;
+  return traits.rows > 0 && traits.rows <= kFewRows && traits.rows * traits.width <= 1 << 20;
 }
 
 }  // namespace

@@ -51,6 +51,8 @@ std::ostream& operator<<(std::ostream& out, const Config& config);
 
 inline constexpr int kMaxThreads = 512;
 inline constexpr int kGeneralThreads = 256;
+/// The most that a kernel which `sums_columns` takes.
+inline constexpr int kFewRows = 256;
 /// What a thread has of a row whose runs are single. Of other rows it may have 8, or in the forward
 /// pass, which needs fewer registers for each, 24.
 inline constexpr int kUsualColumns = 16;
