@@ -24,32 +24,44 @@ struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vector {
 };
 
 /// Holds a load from global memory in whole registers, and zeros until then. Unpacking it where it
-/// is issued would wait for it there.
-template <class Value>
+/// is issued would wait for it there. It can also hold a smaller `Value`.
+template <class Largest>
 class Fetched {
  public:
+  template <class Value = Largest>
   __device__ void load(const void* from) {
     if constexpr (sizeof(Value) == 1) {
       words_[0] = *static_cast<const uint8_t*>(from);
     } else if constexpr (sizeof(Value) == 2) {
       asm volatile("ld.global.u16 %0, [%1];" : "=r"(words_[0]) : "l"(from));
     } else {
-      words_ = Words::load(from);
+      copy<Value>(words_, Words<Value>::load(from));
     }
   }
 
+  template <class Value = Largest>
   __device__ Value get() const {
     if constexpr (sizeof(Value) < 4) {
       using Bits = std::conditional_t<sizeof(Value) == 1, uint8_t, uint16_t>;
       return cuda::std::bit_cast<Value>(static_cast<Bits>(words_[0]));
     } else {
-      return cuda::std::bit_cast<Value>(words_);
+      Words<Value> words;
+      copy<Value>(words, words_);
+      return cuda::std::bit_cast<Value>(words);
     }
   }
 
  private:
+  template <class Value>
   using Words = Vector<uint32_t, (sizeof(Value) + 3) / 4>;
-  Words words_{};
+
+  template <class Value, class To, class From>
+  __device__ static void copy(To& to, const From from) {
+#pragma unroll
+    for (int i = 0; i < sizeof(Value) / 4; ++i) to[i] = from[i];
+  }
+
+  Words<Largest> words_{};
 };
 
 /// Calls `body` with a value of the C++ type of a checked floating dtype.

@@ -122,7 +122,7 @@ class Norms : public OnBackends {
 
 TEST_P(Norms, MatchThePlainEquations) {
   int trial = 0;
-  for (const int width : {5, 8, 20, 64, 257, 384, 1000, 4096, 8200, 20'004, 20'011}) {
+  for (const int width : {5, 8, 20, 64, 257, 384, 1000, 4096, 4100, 8192, 8200, 20'004, 20'011}) {
     for (const DType dtype : kFloatTypes) {
       const Norm norm = ++trial % 3 == 0 ? Norm::kRms : Norm::kLayer;
       SCOPED_TRACE(concat("trial ", trial, ": ", width, " ", dtype));
@@ -134,37 +134,42 @@ TEST_P(Norms, MatchThePlainEquations) {
 }
 
 TEST_P(Norms, TakeManyRowsAndVeryWideOnesAtScale) {
-  for (const auto& [rows, width] : {std::pair{2, 1'200'000}, {3, 200'000}, {40'000, 40}}) {
-    SCOPED_TRACE(width);
-    const NormCall call(device(), Norm::kLayer, DType::kBFloat16, rows, width, false, random_);
-    run(call);
-    call.expect_right();
+  const std::map<int, int> rows_by_width{{40, 40'000}, {64, 20'001}, {132, 9001},   {768, 1501},
+                                         {1000, 1101}, {200'000, 3}, {1'200'000, 2}};
+  for (const auto& [width, rows] : rows_by_width) {
+    for (const bool mixed : {false, true}) {
+      SCOPED_TRACE(concat(width, mixed ? ", mixed" : ""));
+      const NormCall call(device(), Norm::kLayer, DType::kBFloat16, rows, width, mixed, random_);
+      run(call, /*portable=*/mixed && width < 1000);
+      call.expect_right();
+    }
   }
 }
 
 /// Two teams take the rows, so each goes round its ring of stages several times.
-TEST_P(Norms, EveryKernelIsRight) {
+TEST_P(Norms, EveryKernelWithStagesIsRight) {
   if (!device().is_cuda()) GTEST_SKIP() << "only the GPU has kernels";
   if constexpr (kHasCuda) {
     const auto run_with = [&](const auto& args, int columns, bool portable) {
       const auto problem = norms::check_arguments(context(), args);
       const norms::Traits traits = norms::traits_of(problem);
-      const norms::Shape shape{traits.run == 1 ? norms::kUsualColumns : columns, 128,
-                               portable ? 2 : 3, 128};
+      const bool has_choice = traits.backward && traits.run > 1;
+      const norms::Shape shape{has_choice ? columns : norms::kUsualColumns, 128, portable ? 2 : 3,
+                               128};
       const auto config = norms::resident_config(traits, shape, device_facts(0), portable);
       ASSERT_TRUE(config);
       norms::Config few = config.value_or(norms::Config{});
       few.teams = std::min(few.teams, 2);
       norms::run_on_gpu(context(measure<norms::Scratch>(problem, few)), problem, few);
     };
-    for (const int columns : {8, 16, 24}) {
+    for (const int columns : {norms::kFewColumns, norms::kUsualColumns}) {
       for (const int width : {200, 701, 4400, 4404, 4405}) {
         for (const bool portable : {false, true}) {
           SCOPED_TRACE(concat(width, " by ", columns, portable ? ", portable" : ""));
           const NormCall call(device(), Norm::kLayer, DType::kFloat16, width < 1000 ? 77 : 11,
                               width, width == 4404, random_);
           run_with(call.forward, columns, portable);
-          run_with(call.backward, std::min(columns, 16), portable);
+          run_with(call.backward, columns, portable);
           call.expect_right();
         }
       }

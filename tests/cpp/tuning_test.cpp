@@ -105,6 +105,13 @@ TEST(Tuning, ChoosesANormKernelThatFitsTheCardAndCoversTheRow) {
     }
     EXPECT_GE(config.blocks * config.row_threads * config.columns, traits.width);
     EXPECT_LE(config.threads, norms::kMaxThreads);
+    if (config.is_direct()) {
+      EXPECT_TRUE(!traits.backward && traits.run > 1 && config.blocks == 1);
+      EXPECT_NE(config.columns, norms::kUsualColumns);
+      EXPECT_GE(int64_t{config.teams} * config.threads / config.row_threads, traits.rows);
+    } else if (!traits.backward) {
+      EXPECT_EQ(config.columns, norms::kUsualColumns);
+    }
     EXPECT_EQ(config.threads % 32, 0);
     EXPECT_LT(config.shared_bytes, card.shared_bytes_per_block);
     EXPECT_TRUE(config.blocks == 1 || config.is_clustered() ||

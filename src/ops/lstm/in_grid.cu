@@ -1,3 +1,5 @@
+#include <cuda_awbarrier_primitives.h>
+
 #include <cuda/atomic>
 
 #include "ops/lstm/persistent.cuh"
@@ -30,6 +32,7 @@ class GridExchange {
       : plan_(plan),
         ring_(launch.ring + int64_t{blockIdx.x / plan.blocks} * kRingSlots * slot_bytes()),
         shared_(shared) {
+    if (threadIdx.x == 0) __mbarrier_init(barrier(), kProductThreads);
     __syncthreads();
   }
 
@@ -62,7 +65,10 @@ class GridExchange {
               (warp >> column_bits) * gpu::kWarpSize + gpu::lane_index(),
               kProductThreads >> column_bits);
     }
-    sync_product_warps();
+    // A second named barrier would do, but racecheck mistakes it for the one where the roles meet.
+    const auto token = __mbarrier_arrive(barrier());
+    while (!__mbarrier_test_wait(barrier(), token)) {
+    }
   }
 
   __device__ static int buffer_of(Turn) { return 0; }
@@ -96,6 +102,7 @@ class GridExchange {
     cuda::atomic_thread_fence(cuda::memory_order_acq_rel, cuda::thread_scope_device);
   }
 
+  __device__ __mbarrier_t* barrier() const { return reinterpret_cast<__mbarrier_t*>(shared_); }
   __device__ int slot_bytes() const { return plan_.columns * plan_.vector_bytes; }
   __device__ int slot_at(uint32_t turn) const { return turn % kRingSlots * slot_bytes(); }
 

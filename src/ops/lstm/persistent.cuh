@@ -11,8 +11,8 @@
 // warps turn those into messages, and do all the reading and writing of sequences in between. An
 // `Exchange` makes the next vectors of the whole team out of the messages:
 //
-//   route(turn, column, at)    where a thread's first piece of a message goes: byte `at` of a
-//   vector send(route, skip, piece)   by all the lanes of a cell warp, `skip` bytes further on
+//   route(turn, column, at)    where a thread's first piece goes: byte `at` of a vector
+//   send(route, skip, piece)   by all the lanes of a cell warp, `skip` bytes further on
 //   flush(turn)                by the cell warps, after that turn's sends
 //   receive(turn)              by the product warps: waits until the vectors are in shared memory,
 //   buffer_of(turn)            in this buffer

@@ -3,7 +3,6 @@
 #include <cuda/std/array>
 #include <cuda/std/bit>
 
-#include "gpu/named_barrier.cuh"
 #include "ops/lstm/plan.h"
 
 // What the warps of a persistent kernel agree on.
@@ -59,8 +58,9 @@ __device__ inline int sums_offset(const Plan& plan, Turn turn) {
 }
 
 /// Where the product warps and the cell warps meet.
-__device__ inline void sync_roles(const Plan& plan) { gpu::sync_threads<1>(plan.threads); }
-__device__ inline void sync_product_warps() { gpu::sync_threads<2>(kProductThreads); }
+__device__ inline void sync_roles(const Plan& plan) {
+  asm volatile("bar.sync 1, %0;" ::"r"(plan.threads) : "memory");
+}
 
 /// A thread owns `run` neighbouring items of a block's `count`, but they lie in shared memory with
 /// every thread's first item first, so that a warp's accesses are dense. Gives the item at a place.

@@ -16,6 +16,23 @@ __device__ void with_type(DType dtype, const Body& body) {
   dtype == DType::kFloat16 ? body(__half{}) : body(__nv_bfloat16{});
 }
 
+/// Loads 8 or 16 bytes, and leaves L1 to what is read again.
+template <class Value>
+__device__ Value load_once(const void* from) {
+  uint4 words;
+  if constexpr (sizeof(Value) == 16) {
+    asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(from));
+    return cuda::std::bit_cast<Value>(words);
+  } else {
+    asm volatile("ld.global.L1::no_allocate.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(words.x), "=r"(words.y)
+                 : "l"(from));
+    return cuda::std::bit_cast<Value>(uint2{words.x, words.y});
+  }
+}
+
 /// One thread's columns of any row. Types are chosen at run time, once for all of these columns,
 /// so that one kernel serves every mixture of them.
 template <int kRun, int kCount>
@@ -29,6 +46,8 @@ class Columns {
 
  public:
   using Values = gpu::Vector<float, kCount>;
+  /// Loads that may still be in flight, with room for any type.
+  using Pending = gpu::Vector<gpu::Fetched<Run<float>>, kRuns>;
 
   __device__ explicit Columns(const Problem& problem)
       : width_(static_cast<int>(problem.width)),
@@ -75,6 +94,61 @@ class Columns {
     return values;
   }
 
+  /// Straight into registers. What does not exist reads as zeros.
+  __device__ Pending fetch(const Rows& rows, int64_t row, bool exists) const {
+    Pending pending;
+    with_size(rows.dtype, [&]<class T>(T) {
+      const T* from = start<T>(rows, row);
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        if (!exists || !has(run * kRun)) continue;
+        pending[run].template load<Run<T>>(from + run * stride_ * pace(rows));
+      }
+    });
+    return pending;
+  }
+
+  __device__ Values unpack(const Rows& rows, const Pending& pending) const {
+    Values values;
+    with_type(rows.dtype, [&]<class T>(T) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) widen(pending[run].template get<Run<T>>(), values, run);
+    });
+    return values;
+  }
+
+  __device__ Values load(const Rows& rows, int64_t row, bool exists) const {
+    return unpack(rows, fetch(rows, row, exists));
+  }
+
+  /// As `load`, for a matrix that would push the parameters out of L1.
+  __device__ Values stream(const Rows& rows, int64_t row, bool exists) const {
+    Values values;
+    with_row_type(rows.dtype, [&]<class T>(T) {
+      using Words = gpu::Vector<uint32_t, sizeof(Run<T>) / 4>;
+      const T* from = start<T>(rows, row);
+      Words runs[kRuns] = {};
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        if (exists && has(run * kRun)) runs[run] = load_once<Words>(from + run * stride_);
+      }
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        widen(cuda::std::bit_cast<Run<T>>(runs[run]), values, run);
+      }
+    });
+    return values;
+  }
+
+  __device__ void prefetch(const Rows& rows, int64_t row) const {
+    with_size(rows.dtype, [&]<class T>(T) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        if (has(run * kRun)) gpu::prefetch_l2(start<T>(rows, row) + run * stride_);
+      }
+    });
+  }
+
   __device__ Values parameter(const Rows& rows, float absent) const {
     if (rows) return load(rows, 0, true);
     Values values;
@@ -111,6 +185,11 @@ class Columns {
   }
 
  private:
+  template <class Body>
+  __device__ static void with_size(DType dtype, const Body& body) {
+    dtype == DType::kFloat32 ? body(float{}) : body(uint16_t{});
+  }
+
   /// Runs of 8 are for 16-bit rows alone.
   template <class Body>
   __device__ static void with_row_type(DType dtype, const Body& body) {
@@ -153,21 +232,6 @@ class Columns {
         values[run * kRun + i] = static_cast<float>(from[i]);
       }
     }
-  }
-
-  __device__ Values load(const Rows& rows, int64_t row, bool exists) const {
-    Values values;
-    with_type(rows.dtype, [&]<class T>(T) {
-      const T* from = start<T>(rows, row);
-      gpu::Fetched<Run<T>> runs[kRuns];
-#pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        if (exists && has(run * kRun)) runs[run].load(from + run * stride_ * pace(rows));
-      }
-#pragma unroll
-      for (int run = 0; run < kRuns; ++run) widen(runs[run].get(), values, run);
-    });
-    return values;
   }
 
   int width_, stride_, first_;

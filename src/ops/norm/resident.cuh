@@ -2,7 +2,9 @@
 
 #include "ops/norm/backend.h"
 #include "ops/norm/columns.cuh"
+#include "ops/norm/direct.cuh"
 #include "ops/norm/row_sums.cuh"
+#include "ops/norm/standardize.cuh"
 
 // A thread keeps the same columns for all its rows, so the parameters and their gradients stay in
 // its registers. It copies later rows into shared memory meanwhile, and reads back only what it
@@ -72,48 +74,15 @@ __global__ void __launch_bounds__(kMaxThreads)
   loop.fill(request);
   const auto weight = columns.parameter(problem.weight, 1);
   const auto bias = columns.parameter(problem.bias, 0);
-  const float share = 1 / static_cast<float>(problem.width);
-  const auto epsilon = static_cast<float>(problem.epsilon);
-  RowSums<Exchange> sum(scratch);
+  RowSums sum(Exchange{scratch});
 
   loop.run(request, [&](int64_t row, bool exists, std::byte* stage) {
-    auto x = columns.read(problem.input, row, exists, stage);
-    if (problem.residual) {
-      const auto residual = columns.read(problem.residual, row, exists, stage);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) x[i] += residual[i];
-      columns.round(problem.sum.dtype, x);
-      if (exists) columns.store(problem.sum, row, x);
-    }
-
-    float mean, variance;
-    const auto find_moments = [&] {
-      float2 sums[2] = {};
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) sums[i % 2] = sums[i % 2] + float2{x[i], x[i] * x[i]};
-      const float2 total = sum(sums[0] + sums[1]);
-      mean = problem.centers() ? total.x * share : 0;
-      variance = total.y * share - mean * mean;
-    };
-    find_moments();
-    // That difference loses digits if the mean is large. Such a row is shifted, and summed again.
-    const float shift = mean * mean <= 4 * variance && isfinite(variance) ? 0 : mean;
-    if (__any_sync(gpu::kFullWarp, shift != 0)) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) x[i] -= columns.has(i) ? shift : 0;
-      find_moments();
-    }
-    const float scale = rsqrtf((variance < 0 ? 0 : variance) + epsilon);
-
+    auto x = standardize(problem, columns, sum, row, exists,
+                         [&](const Rows& rows) { return columns.read(rows, row, exists, stage); });
     if (!exists) return;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) x[i] = (x[i] * scale - mean * scale) * weight[i] + bias[i];
+    for (int i = 0; i < kCount; ++i) x[i] = x[i] * weight[i] + bias[i];
     columns.store(problem.output, row, x);
-    if (!columns.has_first_column()) return;
-    if (problem.mean != nullptr) static_cast<float*>(problem.mean)[row] = shift + mean;
-    if (problem.inverse_deviation != nullptr) {
-      static_cast<float*>(problem.inverse_deviation)[row] = scale;
-    }
   });
 }
 
@@ -154,7 +123,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   float next_scale = statistic(problem.inverse_deviation, loop.first_row());
   const auto weight = columns.parameter(problem.weight, 1);
   const float share = 1 / static_cast<float>(problem.width);
-  RowSums<Exchange> sum(scratch);
+  RowSums sum(Exchange{scratch});
 
   gpu::Vector<float, kCount> weight_grad{}, bias_grad{};
   loop.run(request, [&](int64_t row, bool exists, std::byte* stage) {
@@ -204,22 +173,26 @@ void launch_resident(const Context& context, const Pass& problem, const Config& 
   shape.shared_bytes = config.shared_bytes;
   shape.stream = context.stream;
   shape.starts_early = Exchange::kStartsEarly;
-  const auto launch = [&]<int kRun, int kCount> {
+  const auto launch = [&]<int kRun> {
+    const auto run = [&](auto kernel) { gpu::launch(kernel, shape, problem, config, scratch); };
     if constexpr (std::is_same_v<Pass, Forward>) {
-      gpu::launch(forward_resident<kRun, kCount, Exchange>, shape, problem, config, scratch);
+      if constexpr (kRun > 1) {
+        if (config.is_direct()) {
+          return launch_direct<kRun, Exchange::kStartsEarly>(problem, config, shape);
+        }
+      }
+      run(forward_resident<kRun, kUsualColumns, Exchange>);
     } else {
-      gpu::launch(backward_resident<kRun, kCount, Exchange>, shape, problem, config, scratch);
+      if constexpr (kRun > 1) {
+        if (config.columns == kFewColumns) {
+          return run(backward_resident<kRun, kFewColumns, Exchange>);
+        }
+      }
+      run(backward_resident<kRun, kUsualColumns, Exchange>);
     }
   };
-  const auto launch_runs = [&]<int kRun> {
-    if (config.columns == 8) return launch.template operator()<kRun, 8>();
-    if constexpr (std::is_same_v<Pass, Forward>) {
-      if (config.columns == 24) return launch.template operator()<kRun, 24>();
-    }
-    launch.template operator()<kRun, kUsualColumns>();
-  };
-  if (config.run == 1) return launch.template operator()<1, kUsualColumns>();
-  config.run == 8 ? launch_runs.template operator()<8>() : launch_runs.template operator()<4>();
+  if (config.run == 1) return launch.template operator()<1>();
+  config.run == 8 ? launch.template operator()<8>() : launch.template operator()<4>();
 }
 
 }  // namespace hotlayers::norms

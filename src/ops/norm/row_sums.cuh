@@ -33,7 +33,7 @@ class RowSums {
   static constexpr int kMaxWarps = kMaxThreads / gpu::kWarpSize;
 
  public:
-  __device__ explicit RowSums(const Scratch& scratch) : exchange_(scratch) {
+  __device__ explicit RowSums(Exchange exchange) : exchange_(exchange) {
     if (gridDim.x > 1) exchange_.begin();
   }
 

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <climits>
 #include <initializer_list>
 #include <ostream>
+#include <span>
 
 namespace hotlayers::norms {
 namespace {
@@ -49,12 +51,13 @@ struct Rule {
   Shape shape;
 };
 
-// The winners on an H100, in bfloat16. Blocks that come and go even out the multiprocessors'
-// speeds, but each loads the parameters, and in the backward pass leaves partial sums.
-constexpr std::array<Rule, 5> kForwardRules{{
-    {128, {8, 128, 2, 4096}},
-    {1024, {16, 128, 2, 4096}},
-    {8192, {16, 512, 3, 4096}},
+// The winners on an H100, in bfloat16. Blocks that come and go are the fastest, but a cluster takes
+// long to start, and in the backward pass each block leaves partial sums.
+constexpr std::array<Rule, 6> kForwardRules{{
+    {48, {8, 128}},
+    {128, {24, 128}},
+    {1024, {32, 128}},
+    {8192, {32, 512}},
     {32768, {16, 256, 3, 512}},
     {INT64_MAX, {16, 512, 3, 512}},
 }};
@@ -67,30 +70,34 @@ constexpr std::array<Rule, 5> kBackwardRules{{
 }};
 
 Shape choose_shape(const Traits& traits, bool has_clusters) {
-  const auto& rules = traits.backward ? kBackwardRules : kForwardRules;
+  const auto rules = traits.backward ? std::span<const Rule>(kBackwardRules) : kForwardRules;
   Shape shape = std::ranges::lower_bound(rules, traits.width, {}, &Rule::width)->shape;
-  const bool is_small = traits.rows * traits.width <= 1 << 22;
   if (traits.width > 8192 && !has_clusters) shape.threads = kMaxThreads;
-  if (is_small || traits.run == 1) shape.threads_launched = 512;
-  if (traits.run == 1) shape.columns = kUsualColumns;
+  if (traits.run == 1) return {kUsualColumns, shape.threads, std::max(shape.stages, 2), 512};
 
-  if (traits.backward) {
-    // Fewer threads suffice where there is little to read, or where each reads a lot.
-    if (traits.width <= 4096 && traits.run > 1 && (is_small || traits.read_bytes >= 8)) {
-      return {kUsualColumns, 256, 2, 256};
-    }
-  } else if (traits.run > 1 && traits.width > 128 && traits.width <= 8192 && !is_small) {
+  const int64_t elements = traits.rows * traits.width;
+  if (!traits.backward) {
     // A row costs a thread about as much again as 16 columns do.
     const auto cost = [&](int columns) {
       return count_row_threads(traits.width, columns) * (columns + 16);
     };
-    if (cost(24) < cost(shape.columns)) shape.columns = 24;
+    if (shape.columns == 32 && cost(24) < cost(32)) shape.columns = 24;
+    // A small call ends sooner if more threads share it.
+    if (traits.width <= 4096 && elements <= 1 << 20) shape.columns = kFewColumns;
+    return shape;
   }
+  // Fewer threads suffice where there is little to read, or where each reads a lot.
+  const bool is_small = elements <= 1 << 22;
+  if (traits.width <= 4096 && (is_small || traits.read_bytes >= 8)) {
+    return {kUsualColumns, 256, 2, 256};
+  }
+  if (is_small) shape.threads_launched = 512;
   return shape;
 }
 
 bool has_few_rows(const Traits& traits) {
-  return traits.rows > 0 && traits.rows <= kFewRows && traits.rows * traits.width <= 1 << 20;
+  return traits.rows > 0 && traits.rows <= kFewRows && traits.width <= 16384 &&
+         traits.rows * traits.width <= 1 << 20;
 }
 
 }  // namespace
@@ -139,7 +146,12 @@ std::optional<Config> resident_config(const Traits& traits, const Shape& shape,
   const int per_multiprocessor = std::max(shape.threads_launched / config.threads, 1);
   int64_t teams = int64_t{device.multiprocessors} * per_multiprocessor;
   config.on_hopper = uses_hopper_path(device, portable);
-  if (blocks > 1) {
+  if (config.is_direct()) {
+    constexpr int kBytesAhead = 40 * 1024;  // For each multiprocessor.
+    teams = INT_MAX;
+    config.rows_ahead = static_cast<int>(
+        ceil_div(int64_t{device.multiprocessors} * kBytesAhead, traits.width * traits.read_bytes));
+  } else if (blocks > 1) {
     const bool fits = config.on_hopper && blocks <= DeviceFacts::kMaxClusterSize;
     const int clusters = fits ? device.resident_clusters.at(blocks) : 0;
     config.on_hopper = clusters > 0;

@@ -41,9 +41,11 @@ struct Config {
   bool on_hopper = false;
   /// The parameters' gradients come from the rows themselves, and not from partial sums.
   bool sums_columns = false;
-  /// Rows pass through a ring of stages in shared memory.
-  int stages = 0, stage_bytes = 0, shared_bytes = 0;
+  /// Rows pass through a ring of stages in shared memory. With none, a team takes its rows at once,
+  /// and calls those this far ahead into L2.
+  int stages = 0, stage_bytes = 0, shared_bytes = 0, rows_ahead = 0;
 
+  bool is_direct() const { return stages == 0; }
   bool is_clustered() const { return on_hopper && blocks > 1; }
 };
 
@@ -53,18 +55,19 @@ inline constexpr int kMaxThreads = 512;
 inline constexpr int kGeneralThreads = 256;
 /// The most that a kernel which `sums_columns` takes.
 inline constexpr int kFewRows = 256;
-/// What a thread has of a row whose runs are single. Of other rows it may have 8, or in the forward
-/// pass, which needs fewer registers for each, 24.
-inline constexpr int kUsualColumns = 16;
+/// What a thread has of a row. A direct kernel has few, 24 or 32. One with stages has the usual, or
+/// few in the backward pass of aligned rows.
+inline constexpr int kFewColumns = 8, kUsualColumns = 16;
 
 /// The free choices of a resident kernel.
 struct Shape {
   int columns;
   /// A wider row takes several blocks. Narrower ones share a block of about this size.
   int threads;
-  int stages;
-  /// For each multiprocessor. More than fit wait their turn.
-  int threads_launched;
+  /// None is for the forward pass of aligned rows that one block holds.
+  int stages = 0;
+  /// For each multiprocessor, if there are stages. More than fit wait their turn.
+  int threads_launched = 0;
 };
 
 /// Nothing, if the card cannot run it.
