@@ -119,5 +119,21 @@ TEST(Tuning, ChoosesANormKernelThatFitsTheCardAndCoversTheRow) {
   }
 }
 
+TEST(Tuning, SumsANormsColumnsOnlyIfNothingThatItReadsIsOverwritten) {
+  std::array<float, 6> memory{};
+  const auto rows = [&](int at) {
+    return norms::Rows{&memory.at(at), 64, 1, DType::kFloat32, true};
+  };
+  const auto sums_columns = [&](int input_grad, int weight_grad) {
+    norms::Backward problem{{Norm::kLayer, 64, 64, rows(0), {}, &memory[1], &memory[2]}, rows(3)};
+    problem.input_grad = rows(input_grad);
+    problem.weight_grad = rows(weight_grad);
+    return norms::choose_config(norms::traits_of(problem), kH100, false).sums_columns;
+  };
+  EXPECT_TRUE(sums_columns(4, 5));
+  for (const int matrix : {0, 3}) EXPECT_FALSE(sums_columns(matrix, 5));
+  for (const int statistic : {1, 2}) EXPECT_FALSE(sums_columns(4, statistic));
+}
+
 }  // namespace
 }  // namespace hotlayers::testing

@@ -108,8 +108,13 @@ Traits traits_of(const Forward& problem) {
 }
 
 Traits traits_of(const Backward& problem) {
-  return describe(problem, true, {&problem.input, &problem.output_grad, &problem.sum_grad},
-                  {&problem.input_grad, &problem.residual_grad}, {&problem.weight});
+  Traits traits = describe(problem, true, {&problem.input, &problem.output_grad, &problem.sum_grad},
+                           {&problem.input_grad, &problem.residual_grad}, {&problem.weight});
+  for (const Rows& gradient : {problem.weight_grad, problem.bias_grad}) {
+    traits.in_place |=
+        gradient && (gradient.data == problem.mean || gradient.data == problem.inverse_deviation);
+  }
+  return traits;
 }
 
 std::ostream& operator<<(std::ostream& out, const Config& config) {

@@ -17,7 +17,7 @@ struct Traits {
   int run = 1;
   /// What a column of all the matrices that are read takes.
   int read_bytes = 0;
-  /// A matrix that is read is also written.
+  /// A matrix or a statistic that is read is also written.
   bool in_place = false;
 };
 
