@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "boxed.h"
+#include "flattener.h"
 #include "views.h"
 
 // A tensor's last axis has the channels, and all its others are rows.
@@ -12,38 +13,13 @@
 namespace hotlayers::bindings {
 namespace {
 
-using Tensors = std::vector<Tensor>;
-using Optional = std::optional<Tensor>;
-using Wanted = std::optional<ScalarType>;
-
-/// Shows tensors of the input's shape as matrices.
-class Matrices {
- public:
-  explicit Matrices(const Tensor& input) : shape_(sizes_of(input)) {
-    if (shape_.empty()) throw InvalidArgument("batch_norm: input is a scalar, expected channels");
-  }
-
-  TensorView operator()(const char* name, const Tensor& tensor) {
-    check_shape("batch_norm", name, tensor, shape_);
-    return flat_view_of(name, tensor, 1, copies_);
-  }
-
-  std::optional<TensorView> operator()(const char* name, const Optional& tensor) {
-    return tensor ? std::optional((*this)(name, *tensor)) : std::nullopt;
-  }
-
-  int64_t channels() const { return shape_.back(); }
-
- private:
-  Sizes shape_;
-  Tensors copies_;
-};
+constexpr const char* kOp = "batch_norm";
 
 Tensor sums_op(const Tensor& input, int64_t flags) {
-  Matrices matrix(input);
-  Call call("input", input, flags);
-  Tensor sums = new_tensor(input, {2, matrix.channels()}, ScalarType::Double);
-  const BatchNormSumsArgs args{matrix("input", input), view_of("sums", sums)};
+  Flattener flat(kOp, input, 1);
+  Call call({kOp, "input"}, input, flags);
+  Tensor sums = new_tensor(input, {2, flat.row()[0]}, ScalarType::Double);
+  const BatchNormSumsArgs args{flat.matrix("input", input), view_of({kOp, "sums"}, sums)};
   batch_norm_sums(call.with_workspace(batch_norm_sums_workspace(call.context(), args)), args);
   return sums;
 }
@@ -54,31 +30,31 @@ Tensor coefficients_op(const Tensor& input, const Optional& sums, const Optional
                        const Optional& running_variance, const Optional& batches, double epsilon,
                        std::optional<double> momentum, int64_t flags) {
   const bool is_double = input.scalar_type() == ScalarType::Double;
-  Tensor coefficients = new_tensor(input, {4, Matrices(input).channels()},
+  Tensor coefficients = new_tensor(input, {4, Flattener(kOp, input, 1).row()[0]},
                                    is_double ? ScalarType::Double : ScalarType::Float);
-  batch_norm_coefficients(Call("input", input, flags).context(),
-                          {.sums = view_of("sums", sums),
+  batch_norm_coefficients(Call({kOp, "input"}, input, flags).context(),
+                          {.sums = view_of({kOp, "sums"}, sums),
                            .rows = rows_of(input, rows),
-                           .coefficients = view_of("coefficients", coefficients),
-                           .weight = view_of("weight", weight),
-                           .bias = view_of("bias", bias),
-                           .running_mean = view_of("running_mean", running_mean),
-                           .running_variance = view_of("running_var", running_variance),
+                           .coefficients = view_of({kOp, "coefficients"}, coefficients),
+                           .weight = view_of({kOp, "weight"}, weight),
+                           .bias = view_of({kOp, "bias"}, bias),
+                           .running_mean = view_of({kOp, "running_mean"}, running_mean),
+                           .running_variance = view_of({kOp, "running_var"}, running_variance),
                            .epsilon = epsilon,
                            .momentum = momentum,
-                           .batches = view_of("num_batches_tracked", batches)});
+                           .batches = view_of({kOp, "num_batches_tracked"}, batches)});
   return coefficients;
 }
 
 Tensor apply_op(const Tensor& input, const Tensor& coefficients, const Optional& residual,
                 bool relu, int64_t flags) {
-  Matrices matrix(input);
+  Flattener flat(kOp, input, 1);
   Tensor output = new_like(input);
-  batch_norm_apply(Call("input", input, flags).context(),
-                   {.input = matrix("input", input),
-                    .coefficients = view_of("coefficients", coefficients),
-                    .output = matrix("output", output),
-                    .residual = matrix("residual", residual),
+  batch_norm_apply(Call({kOp, "input"}, input, flags).context(),
+                   {.input = flat.matrix("input", input),
+                    .coefficients = view_of({kOp, "coefficients"}, coefficients),
+                    .output = flat.matrix("output", output),
+                    .residual = flat.matrix("residual", residual),
                     .relu = relu});
   return output;
 }
@@ -87,22 +63,23 @@ Tensor apply_op(const Tensor& input, const Tensor& coefficients, const Optional&
 Tensors grad_sums_op(const Tensor& input, const Tensor& coefficients, const Tensor& output_grad,
                      const Optional& output, bool relu, Wanted weight_type, Wanted bias_type,
                      int64_t flags) {
-  Matrices matrix(input);
-  Call call("input", input, flags);
-  Tensors results{new_tensor(coefficients, {2, matrix.channels()})};
-  BatchNormGradSumsArgs args{.input = matrix("input", input),
-                             .coefficients = view_of("coefficients", coefficients),
-                             .output_grad = matrix("output_grad", output_grad),
-                             .grad_sums = view_of("grad_sums", results[0]),
+  Flattener flat(kOp, input, 1);
+  Call call({kOp, "input"}, input, flags);
+  Tensors results{new_tensor(coefficients, {2, flat.row()[0]})};
+  BatchNormGradSumsArgs args{.input = flat.matrix("input", input),
+                             .coefficients = view_of({kOp, "coefficients"}, coefficients),
+                             .output_grad = flat.matrix("output_grad", output_grad),
                              .relu = relu,
-                             .output = matrix("output", output)};
+                             .output = flat.matrix("output", output),
+                             .grad_sums = view_of({kOp, "grad_sums"}, results[0])};
   const auto gradient = [&](Wanted type) -> Optional {
     if (!type) return std::nullopt;
-    return results.emplace_back(new_tensor(input, {matrix.channels()}, type));
+    return results.emplace_back(new_tensor(input, {flat.row()[0]}, type));
   };
-  args.weight_grad = view_of("weight_grad", gradient(weight_type));
-  args.bias_grad = view_of("bias_grad", gradient(bias_type));
-  if (output) args.residual_grad = matrix("residual_grad", results.emplace_back(new_like(input)));
+  args.weight_grad = view_of({kOp, "weight_grad"}, gradient(weight_type));
+  args.bias_grad = view_of({kOp, "bias_grad"}, gradient(bias_type));
+  if (output)
+    args.residual_grad = flat.matrix("residual_grad", results.emplace_back(new_like(input)));
   batch_norm_grad_sums(call.with_workspace(batch_norm_grad_sums_workspace(call.context(), args)),
                        args);
   return results;
@@ -110,16 +87,16 @@ Tensors grad_sums_op(const Tensor& input, const Tensor& coefficients, const Tens
 
 Tensor backward_op(const Tensor& input, const Tensor& coefficients, const Tensor& output_grad,
                    const Optional& grad_sums, const Optional& rows, bool relu, int64_t flags) {
-  Matrices matrix(input);
+  Flattener flat(kOp, input, 1);
   Tensor input_grad = new_like(input);
-  batch_norm_backward(Call("input", input, flags).context(),
-                      {.input = matrix("input", input),
-                       .coefficients = view_of("coefficients", coefficients),
-                       .output_grad = matrix("output_grad", output_grad),
-                       .input_grad = matrix("input_grad", input_grad),
+  batch_norm_backward(Call({kOp, "input"}, input, flags).context(),
+                      {.input = flat.matrix("input", input),
+                       .coefficients = view_of({kOp, "coefficients"}, coefficients),
+                       .output_grad = flat.matrix("output_grad", output_grad),
                        .relu = relu,
-                       .grad_sums = view_of("grad_sums", grad_sums),
-                       .rows = rows_of(input, rows)});
+                       .grad_sums = view_of({kOp, "grad_sums"}, grad_sums),
+                       .rows = rows_of(input, rows),
+                       .input_grad = flat.matrix("input_grad", input_grad)});
   return input_grad;
 }
 

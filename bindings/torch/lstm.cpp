@@ -11,9 +11,6 @@
 namespace hotlayers::bindings {
 namespace {
 
-using Tensors = std::vector<Tensor>;
-using Optional = std::optional<Tensor>;
-
 /// `sizes` is [input, hidden, projection, layers, directions, bias].
 LstmConfig config_of(const std::vector<int64_t>& sizes) {
   using enum LstmConfig::Direction;

@@ -7,73 +7,32 @@
 #include <vector>
 
 #include "boxed.h"
+#include "flattener.h"
 #include "views.h"
 
 namespace hotlayers::bindings {
 namespace {
 
-using Tensors = std::vector<Tensor>;
-using Optional = std::optional<Tensor>;
-using Wanted = std::optional<ScalarType>;
+const char* name_of(bool rms) { return rms ? "rms_norm" : "layer_norm"; }
 
-/// Shows tensors as [rows, width] or [width], where a row is the last axes of the input.
-class Flattener {
- public:
-  Flattener(bool rms, const Tensor& input, int64_t axes)
-      : op_(rms ? "rms_norm" : "layer_norm"), all_(sizes_of(input)) {
-    if (axes < 1 || axes > std::ssize(all_)) {
-      throw InvalidArgument(std::string(op_) + ": a row has " + std::to_string(axes) +
-                            " axes, expected 1 to " + std::to_string(all_.size()));
-    }
-    row_ = all_.last(axes);
-    rows_ = product(all_.first(all_.size() - row_.size()));
-  }
-
-  TensorView matrix(const char* name, const Tensor& tensor) {
-    check_shape(op_, name, tensor, all_);
-    return flat_view_of(name, tensor, row_.size(), copies_);
-  }
-
-  std::optional<TensorView> matrix(const char* name, const Optional& tensor) {
-    return tensor ? std::optional(matrix(name, *tensor)) : std::nullopt;
-  }
-
-  std::optional<TensorView> vector(const char* name, const Optional& tensor) {
-    if (!tensor) return std::nullopt;
-    check_shape(op_, name, *tensor, row_);
-    const TensorView view = flat_view_of(name, *tensor, row_.size(), copies_);
-    return TensorView(view.data, view.dtype, view.device, {view.shape[1]});
-  }
-
-  /// Of [2, rows]: the means, and the inverse deviations.
-  TensorView statistic(const Tensor& both, int which) const {
-    check_shape(op_, "statistics", both, std::array{int64_t{2}, rows_});
-    return row_of("statistics", both, which);
-  }
-
-  Sizes all() const { return all_; }
-  Sizes row() const { return row_; }
-  int64_t rows() const { return rows_; }
-
- private:
-  const char* op_;
-  Sizes all_, row_;
-  int64_t rows_;
-  Tensors copies_;
-};
+/// Of [2, rows]: the means, and the inverse deviations.
+TensorView statistic(const Flattener& flat, const Tensor& both, int which) {
+  check_shape(flat.op(), "statistics", both, std::array{int64_t{2}, flat.rows()});
+  return row_of({flat.op(), "statistics"}, both, which);
+}
 
 /// Returns the output, then the sum and the statistics if they are wanted.
 Tensors forward_op(const Tensor& input, const Optional& weight, const Optional& bias,
                    const Optional& residual, int64_t axes, double epsilon, bool rms,
                    Wanted output_type, bool wants_sum, bool wants_statistics, int64_t flags) {
-  Flattener flat(rms, input, axes);
-  Call call("input", input, flags);
-  NormArgs args{.norm = rms ? Norm::kRms : Norm::kLayer,
-                .input = flat.matrix("input", input),
-                .weight = flat.vector("weight", weight),
-                .bias = flat.vector("bias", bias),
-                .epsilon = epsilon,
-                .residual = flat.matrix("residual", residual)};
+  Flattener flat(name_of(rms), input, axes);
+  Call call({flat.op(), "input"}, input, flags);
+  NormalizeArgs args{.kind = rms ? Norm::kRms : Norm::kLayer,
+                     .input = flat.matrix("input", input),
+                     .weight = flat.vector("weight", weight),
+                     .bias = flat.vector("bias", bias),
+                     .epsilon = epsilon,
+                     .residual = flat.matrix("residual", residual)};
   const bool mixed = args.residual && args.residual->dtype != args.input.dtype;
   const ScalarType sum_type = mixed ? ScalarType::Float : input.scalar_type();
 
@@ -85,8 +44,8 @@ Tensors forward_op(const Tensor& input, const Optional& weight, const Optional& 
   if (wants_statistics) {
     const ScalarType wide = sum_type == ScalarType::Double ? sum_type : ScalarType::Float;
     const Tensor& both = results.emplace_back(new_tensor(input, {2, flat.rows()}, wide));
-    args.mean = flat.statistic(both, 0);
-    args.inverse_deviation = flat.statistic(both, 1);
+    args.mean = statistic(flat, both, 0);
+    args.inverse_deviation = statistic(flat, both, 1);
   }
   normalize(call.with_workspace(normalize_workspace(call.context(), args)), args);
   return results;
@@ -97,20 +56,20 @@ Tensors backward_op(const Tensor& input, const Tensor& statistics, const Optiona
                     const Tensor& output_grad, const Optional& sum_grad, int64_t axes, bool rms,
                     Wanted input_type, Wanted weight_type, Wanted bias_type, Wanted residual_type,
                     int64_t flags) {
-  Flattener flat(rms, input, axes);
-  Call call("input", input, flags);
+  Flattener flat(name_of(rms), input, axes);
+  Call call({flat.op(), "input"}, input, flags);
   Tensors gradients;
   const auto gradient = [&](Wanted type, Sizes sizes) -> Optional {
     if (!type) return std::nullopt;
     return gradients.emplace_back(new_tensor(input, sizes, type));
   };
-  NormBackwardArgs args{.norm = rms ? Norm::kRms : Norm::kLayer,
-                        .input = flat.matrix("input", input),
-                        .output_grad = flat.matrix("output_grad", output_grad),
-                        .weight = flat.vector("weight", weight),
-                        .mean = flat.statistic(statistics, 0),
-                        .inverse_deviation = flat.statistic(statistics, 1),
-                        .sum_grad = flat.matrix("sum_grad", sum_grad)};
+  NormalizeBackwardArgs args{.kind = rms ? Norm::kRms : Norm::kLayer,
+                             .input = flat.matrix("input", input),
+                             .output_grad = flat.matrix("output_grad", output_grad),
+                             .weight = flat.vector("weight", weight),
+                             .mean = statistic(flat, statistics, 0),
+                             .inverse_deviation = statistic(flat, statistics, 1),
+                             .sum_grad = flat.matrix("sum_grad", sum_grad)};
   args.input_grad = flat.matrix("input_grad", gradient(input_type, flat.all()));
   args.weight_grad = flat.vector("weight_grad", gradient(weight_type, flat.row()));
   args.bias_grad = flat.vector("bias_grad", gradient(bias_type, flat.row()));

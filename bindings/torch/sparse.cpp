@@ -18,7 +18,6 @@ namespace hotlayers::bindings {
 namespace {
 
 using Integers = std::vector<int64_t>;
-using Optional = std::optional<Tensor>;
 using Gradients = std::tuple<std::optional<Tensor>, std::optional<Tensor>, std::optional<Tensor>>;
 
 /// From [kind, batch size], then a value per axis for each of SparseGeometry's other fields.
@@ -165,7 +164,7 @@ Tensor sparse_conv_norm_op(const Tensor& features, const Tensor& weight, int64_t
                            const Optional& norm_bias, const Tensor& mean, const Tensor& variance,
                            double epsilon, const Optional& residual, bool relu) {
   Layer layer(features, weight, layout, bias, map, output_rows, groups, flags);
-  layer.args.norm = {
+  layer.args.batch_norm = {
       view_of("batch_norm: running_mean", mean), view_of("batch_norm: running_var", variance),
       view_of("batch_norm: weight", norm_weight), view_of("batch_norm: bias", norm_bias), epsilon};
   layer.args.residual = view_of("sparse_conv: residual", residual);
@@ -220,11 +219,11 @@ Tensor sparse_pool_backward_op(const Tensor& output_grad, const std::optional<Te
   const SparseMapShape shape{input_rows, output_grad.size(0), taps};
   Tensor features_grad = new_tensor(output_grad, {input_rows, output_grad.size(1)});
   sparse_pool_backward(Call("sparse_pool: the gradient", output_grad).context(),
-                       {map_of(map, shape), map_of(reversed, reversed_map_shape(shape, distinct)),
-                        features ? Pooling::kMax : Pooling::kAverage,
+                       {map_of(map, shape), features ? Pooling::kMax : Pooling::kAverage,
                         view_of("sparse_pool: features", features).value_or(TensorView()),
                         view_of("sparse_pool: output", output).value_or(TensorView()),
                         view_of("sparse_pool: the gradient", output_grad),
+                        map_of(reversed, reversed_map_shape(shape, distinct)),
                         view_of("sparse_pool: the gradient", features_grad)});
   return features_grad;
 }

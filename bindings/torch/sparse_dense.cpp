@@ -10,6 +10,11 @@
 namespace hotlayers::bindings {
 namespace {
 
+SparseSites distinct_if(bool distinct, SparseSites sites) {
+  sites.distinct = distinct;
+  return sites;
+}
+
 Tensor scatter_to_dense_op(const Tensor& features, const Tensor& dense, const Tensor& indices,
                            const std::optional<Tensor>& count, bool distinct) {
   Call call("scatter_to_dense: features", features);
@@ -18,7 +23,7 @@ Tensor scatter_to_dense_op(const Tensor& features, const Tensor& dense, const Te
   Tensor status = new_status(features);
   scatter_to_dense(
       call.with_workspace(sparse_dense_workspace(call.context(), grid.shape, indices.size(0))),
-      {sites_of(indices, count), distinct}, rows, grid, status_of(status));
+      distinct_if(distinct, sites_of(indices, count)), rows, grid, status_of(status));
   return status;
 }
 
@@ -29,8 +34,8 @@ Tensor gather_from_dense_op(const Tensor& dense, const Tensor& indices,
   const size_t bytes = sparse_dense_workspace(call.context(), grid.shape, indices.size(0));
   Tensor features = new_tensor(dense, {indices.size(0), grid.shape[grid.shape.size() - 1]});
   const Tensor status = new_status(dense);
-  gather_from_dense(call.with_workspace(bytes), {sites_of(indices, count), distinct}, grid,
-                    view_of("gather_from_dense: dense", features), status_of(status));
+  gather_from_dense(call.with_workspace(bytes), distinct_if(distinct, sites_of(indices, count)),
+                    grid, view_of("gather_from_dense: dense", features), status_of(status));
   return features;
 }
 

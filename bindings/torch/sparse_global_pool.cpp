@@ -12,11 +12,7 @@
 namespace hotlayers::bindings {
 namespace {
 
-SparseGlobalPool pool_of(bool is_max, int64_t batch_size, const std::vector<int64_t>& spatial_shape,
-                         const SparseSites& sites, const Tensor& sources) {
-  return {is_max ? Pooling::kMax : Pooling::kAverage, batch_size, Dims(spatial_shape), sites,
-          view_of("sparse_global_pool: sources", sources)};
-}
+Pooling pooling_of(bool is_max) { return is_max ? Pooling::kMax : Pooling::kAverage; }
 
 std::tuple<Tensor, Tensor, Tensor> forward_op(const Tensor& features, const Tensor& indices,
                                               const std::optional<Tensor>& count, bool sorted,
@@ -30,10 +26,14 @@ std::tuple<Tensor, Tensor, Tensor> forward_op(const Tensor& features, const Tens
   const Tensor output = new_tensor(features, shape);
   const Tensor sources = new_tensor(features, shape, ScalarType::Int);
   const Tensor status = new_status(features);
-  const SparseGlobalPool pool =
-      pool_of(is_max, batch_size, spatial_shape, sites_of(indices, count, sorted), sources);
-  sparse_global_pool(call.with_workspace(sparse_global_pool_workspace(call.context(), pool, rows)),
-                     pool, rows, view_of("sparse_global_pool: features", output),
+  const SparseGlobalPoolArgs args{sites_of(indices, count, sorted),
+                                  batch_size,
+                                  Dims(spatial_shape),
+                                  pooling_of(is_max),
+                                  rows,
+                                  view_of("sparse_global_pool: output", output),
+                                  view_of("sparse_global_pool: sources", sources)};
+  sparse_global_pool(call.with_workspace(sparse_global_pool_workspace(call.context(), args)), args,
                      status_of(status));
   return {output, sources, status};
 }
@@ -45,8 +45,8 @@ Tensor backward_op(const Tensor& gradient, const Tensor& sources, const Tensor& 
   Tensor rows = new_tensor(gradient, {indices.size(0), sources.size(1)});
   sparse_global_pool_backward(
       Call(name, gradient).context(),
-      pool_of(is_max, sources.size(0), spatial_shape, sites_of(indices, count), sources),
-      view_of(name, gradient), view_of(name, rows));
+      {sites_of(indices, count), sources.size(0), Dims(spatial_shape), pooling_of(is_max),
+       view_of(name, sources), view_of(name, gradient), view_of(name, rows)});
   return rows;
 }
 

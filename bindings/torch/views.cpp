@@ -15,7 +15,7 @@ constexpr int64_t kAllowTf32 = 1;
 constexpr int64_t kPortable = 2;
 constexpr int64_t kAutotune = 4;
 
-DType dtype_of(const char* name, const Tensor& tensor) {
+DType dtype_of(Name name, const Tensor& tensor) {
   switch (tensor.scalar_type()) {
     case ScalarType::Half:
       return DType::kFloat16;
@@ -30,21 +30,21 @@ DType dtype_of(const char* name, const Tensor& tensor) {
     case ScalarType::Long:
       return DType::kInt64;
     default:
-      throw InvalidArgument(std::string(name) + " is of type " + toString(tensor.scalar_type()) +
+      throw InvalidArgument(name.text() + " is of type " + toString(tensor.scalar_type()) +
                             ", expected float16, bfloat16, float32 or float64 for values, and "
                             "int32 or int64 for indices");
   }
 }
 
-Device device_of(const char* name, const Tensor& tensor) {
+Device device_of(Name name, const Tensor& tensor) {
   int32_t layout = 0;
   aoti_torch_get_layout(tensor.get(), &layout);
   if (layout != aoti_torch_layout_strided()) {
-    throw InvalidArgument(std::string(name) + " is sparse or nested, expected a dense tensor");
+    throw InvalidArgument(name.text() + " is sparse or nested, expected a dense tensor");
   }
   if (tensor.is_cuda()) return Device::cuda(tensor.get_device_index());
   if (tensor.is_cpu()) return Device::cpu();
-  throw InvalidArgument(std::string(name) + " is on another kind of device, expected cpu or cuda");
+  throw InvalidArgument(name.text() + " is on another kind of device, expected cpu or cuda");
 }
 
 CUstream_st* current_stream(int device) {
@@ -106,13 +106,13 @@ int32_t type_code_of(const Tensor& tensor) {
   return code;
 }
 
-TensorView view_of(const char* name, const Tensor& tensor, std::optional<DType> dtype) {
+TensorView view_of(Name name, const Tensor& tensor, std::optional<DType> dtype) {
   const Device device = device_of(name, tensor);
   return {const_cast<void*>(tensor.const_data_ptr()), dtype ? *dtype : dtype_of(name, tensor),
           device, Dims(sizes_of(tensor)), Dims(strides_of(tensor))};
 }
 
-TensorView flat_view_of(const char* name, const Tensor& tensor, size_t row_axes,
+TensorView flat_view_of(Name name, const Tensor& tensor, size_t row_axes,
                         std::vector<Tensor>& copies, std::optional<DType> dtype) {
   const Device device = device_of(name, tensor);
   const Sizes sizes = sizes_of(tensor);
@@ -130,15 +130,15 @@ TensorView flat_view_of(const char* name, const Tensor& tensor, size_t row_axes,
 }
 
 RowCount rows_of(const Tensor& input, const std::optional<Tensor>& total) {
-  if (total) return ConstTensorView(view_of("rows", *total));
+  if (total) return ConstTensorView(view_of("batch_norm: rows", *total));
   const Sizes shape = sizes_of(input);
   return shape.empty() ? 1 : product(shape.first(shape.size() - 1));
 }
 
-TensorView row_of(const char* name, const Tensor& matrix, int64_t row) {
+TensorView row_of(Name name, const Tensor& matrix, int64_t row) {
   const TensorView view = view_of(name, matrix);
   if (view.shape.size() != 2 || row >= view.shape[0]) {
-    throw InvalidArgument(std::string(name) + " has shape " + describe(sizes_of(matrix)) +
+    throw InvalidArgument(name.text() + " has shape " + describe(sizes_of(matrix)) +
                           ", expected a matrix with a row " + std::to_string(row));
   }
   return {static_cast<std::byte*>(view.data) + row * view.strides[0] * size_of(view.dtype),
@@ -148,7 +148,7 @@ TensorView row_of(const char* name, const Tensor& matrix, int64_t row) {
           {view.strides[1]}};
 }
 
-std::optional<TensorView> view_of(const char* name, const std::optional<Tensor>& tensor) {
+std::optional<TensorView> view_of(Name name, const std::optional<Tensor>& tensor) {
   if (!tensor) return std::nullopt;
   return view_of(name, *tensor);
 }
@@ -159,7 +159,7 @@ Tensor new_tensor(const Tensor& like, Sizes shape, std::optional<ScalarType> dty
 
 Tensor new_like(const Tensor& like) { return new_tensor(like, sizes_of(like)); }
 
-Call::Call(const char* name, const Tensor& tensor, int64_t flags)
+Call::Call(Name name, const Tensor& tensor, int64_t flags)
     : tensor_(tensor),
       context_{.device = device_of(name, tensor),
                .allow_tf32 = (flags & kAllowTf32) != 0,

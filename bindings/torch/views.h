@@ -8,12 +8,30 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 namespace hotlayers::bindings {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
+
+using Tensors = std::vector<Tensor>;
+using Optional = std::optional<Tensor>;
+/// The type of a result, if it is wanted.
+using Wanted = std::optional<ScalarType>;
+
+/// What an error calls a tensor: "operator: argument", whole or in its two parts.
+struct Name {
+  const char* first;
+  const char* second = nullptr;
+
+  Name(const char* whole) : first(whole) {}
+  Name(const char* op, const char* argument) : first(op), second(argument) {}
+  std::string text() const {
+    return second == nullptr ? first : std::string(first) + ": " + second;
+  }
+};
 
 /// A shape of any rank.
 using Sizes = std::span<const int64_t>;
@@ -27,18 +45,18 @@ int32_t type_code_of(const Tensor& tensor);
 
 /// `name` is for the error, if the type or the device is not one of ours. `dtype` overrides the
 /// tensor's.
-TensorView view_of(const char* name, const Tensor& tensor, std::optional<DType> dtype = {});
-std::optional<TensorView> view_of(const char* name, const std::optional<Tensor>& tensor);
+TensorView view_of(Name name, const Tensor& tensor, std::optional<DType> dtype = {});
+std::optional<TensorView> view_of(Name name, const std::optional<Tensor>& tensor);
 
 /// For batch norm: `total` if it is given, and otherwise all axes of the input but the last.
 RowCount rows_of(const Tensor& input, const std::optional<Tensor>& total);
 
 /// One row of a matrix.
-TensorView row_of(const char* name, const Tensor& matrix, int64_t row);
+TensorView row_of(Name name, const Tensor& matrix, int64_t row);
 
 /// As a matrix whose rows are the last `row_axes` axes, and contiguous. If the strides do not allow
 /// that, it shows a copy, which joins `copies`.
-TensorView flat_view_of(const char* name, const Tensor& tensor, size_t row_axes,
+TensorView flat_view_of(Name name, const Tensor& tensor, size_t row_axes,
                         std::vector<Tensor>& copies, std::optional<DType> dtype = {});
 
 /// A new tensor on the device of `like`, by default of its type.
@@ -55,7 +73,7 @@ Tensor new_like(const Tensor& like);
 class Call {
  public:
   /// `flags` has the bits that hotlayers._native.flags sets.
-  Call(const char* name, const Tensor& tensor, int64_t flags = 0);
+  Call(Name name, const Tensor& tensor, int64_t flags = 0);
 
   const Context& context() const { return context_; }
 

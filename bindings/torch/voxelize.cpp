@@ -43,16 +43,19 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> voxelize_op(const Tensor& poi
   const char* name = "voxelize: points";
   Call call(name, points);
   const VoxelGrid grid = grid_of(voxel_size, range);
-  const size_t bytes = voxelize_workspace(call.context(), grid, points.size(0));
   const Tensor voxels = new_tensor(points, {capacity, slots, points.size(1)}, ScalarType::Float);
   const Tensor indices = new_tensor(points, {capacity, grid.axes}, ScalarType::Int);
   const Tensor counts = new_tensor(points, {capacity}, ScalarType::Int);
   const Tensor ids = new_tensor(points, {points.size(0)}, ScalarType::Long);
   const Tensor status = new_status(points);
-  voxelize(call.with_workspace(bytes),
-           {grid, view_of(name, points), view_of(name, voxels), view_of(name, indices),
-            view_of(name, counts), view_of(name, ids), pad_with_mean},
-           status_of(status));
+  const VoxelizeArgs args{grid,
+                          view_of(name, points),
+                          view_of(name, voxels),
+                          view_of(name, indices),
+                          view_of(name, counts),
+                          view_of(name, ids),
+                          pad_with_mean};
+  voxelize(call.with_workspace(voxelize_workspace(call.context(), args)), args, status_of(status));
   return {voxels, indices, counts, ids, status};
 }
 

@@ -51,7 +51,7 @@ Backbone::Sparse Backbone::add_voxels() {
       .pad_with_mean = true};
   SparseStatus* status = new_status();
   stages_.push_back(status);
-  program_.add(voxelize_workspace(program_.context(), kGrid, kMaxPoints),
+  program_.add(voxelize_workspace(program_.context(), args),
                [=](const Context& context) { voxelize(context, args, status); });
 
   Sparse x{program_.allocate(DType::kFloat32, {kMaxRows, kPointSize}),
@@ -147,7 +147,7 @@ void Backbone::add_dense(const Sparse& x) {
   program_.add_zeroing(output_);
   program_.add(sparse_dense_workspace(program_.context(), channels_last.shape, x.features.shape[0]),
                [=, status = new_status()](const Context& context) {
-                 scatter_to_dense(context, {x.sites}, x.features, channels_last, status);
+                 scatter_to_dense(context, x.sites, x.features, channels_last, status);
                });
 }
 

@@ -22,8 +22,16 @@
 
 namespace hotlayers {
 
-/// How many rows the sums are over: a number, or a float64 scalar on the device.
+/// How many rows the sums are over: a number, or a float64 scalar on the device. It must be
+/// given with them.
 using RowCount = std::variant<int64_t, ConstTensorView>;
+
+/// A batch norm on its running averages, for a convolution to fold in. Each view is [channels].
+struct FrozenBatchNorm {
+  ConstTensorView running_mean, running_variance;
+  std::optional<ConstTensorView> weight, bias;
+  double epsilon = 1e-5;
+};
 
 struct BatchNormSumsArgs {
   ConstTensorView input;
@@ -41,7 +49,7 @@ struct BatchNormCoefficientsArgs {
   /// With sums, it normalises by them and updates the running averages, if there are any rows.
   /// Without, it normalises by the running averages.
   std::optional<ConstTensorView> sums;
-  RowCount rows;
+  RowCount rows = -1;
   /// Contiguous [4, channels], of the work type: receives the scale, the shift, the mean and the
   /// inverse deviation.
   TensorView coefficients;
@@ -75,12 +83,12 @@ struct BatchNormGradSumsArgs {
   ConstTensorView input;
   ConstTensorView coefficients;
   ConstTensorView output_grad;
-  /// Contiguous [2, channels], of the work type.
-  TensorView grad_sums;
   bool relu = false;
   /// Needed if a residual came before the ReLU. Otherwise the input tells what the ReLU cut off.
   std::optional<ConstTensorView> output;
 
+  /// Contiguous [2, channels], of the work type.
+  TensorView grad_sums;
   /// Receives the gradient from before the ReLU, which is also the residual's.
   std::optional<TensorView> residual_grad;
   /// [channels]
@@ -96,11 +104,12 @@ struct BatchNormBackwardArgs {
   ConstTensorView input;
   ConstTensorView coefficients;
   ConstTensorView output_grad;
-  TensorView input_grad;
   bool relu = false;
   /// Left out if the coefficients came from the running averages.
   std::optional<ConstTensorView> grad_sums;
-  RowCount rows;
+  RowCount rows = -1;
+
+  TensorView input_grad;
 };
 
 HOTLAYERS_API void batch_norm_backward(const Context& context, const BatchNormBackwardArgs& args);

@@ -26,8 +26,8 @@ struct Context {
   bool allow_tf32 = false;
   /// Keeps to the kernels that every card from sm_80 on can run.
   bool portable = false;
-  /// Times the candidate kernels on the first call of each kind of problem, and remembers the
-  /// winner. That call synchronises. During stream capture nothing is timed.
+  /// Sparse convolution times its candidate kernels on the first call of each kind of problem, and
+  /// remembers the winner. That call synchronises. During stream capture nothing is timed.
   bool autotune = false;
 };
 

@@ -60,13 +60,13 @@ HOTLAYERS_API void conv2d(const Context& context, const Conv2dArgs& args);
 HOTLAYERS_API size_t conv2d_workspace(const Context& context, const Conv2dArgs& args);
 
 /// The batch norm after a convolution, as batch_norm_backward takes it.
-struct Conv2dNorm {
+struct Conv2dBatchNorm {
   /// The convolution's output, contiguous.
   ConstTensorView input;
   ConstTensorView coefficients;
   bool relu = false;
   std::optional<ConstTensorView> grad_sums;
-  RowCount rows;
+  RowCount rows = -1;
 };
 
 /// The gradients of a convolution without an epilogue. Each is computed only if given.
@@ -86,7 +86,7 @@ struct Conv2dBackwardArgs {
   std::optional<TensorView> weight_grad;
 
   /// With it, `output_grad` is the norm's, and contiguous, and batch_norm_backward is done here.
-  std::optional<Conv2dNorm> norm;
+  std::optional<Conv2dBatchNorm> batch_norm;
 };
 
 HOTLAYERS_API void conv2d_backward(const Context& context, const Conv2dBackwardArgs& args);

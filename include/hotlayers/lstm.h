@@ -73,7 +73,8 @@ struct LstmArgs {
 
 HOTLAYERS_API void lstm(const Context& context, const LstmArgs& args);
 
-/// Reads no data, so the pointers may be null. A null pointer counts as aligned.
+/// Reads no data, so the pointers may be null. A null pointer counts as aligned. The size also
+/// serves fewer steps, and fewer sequences.
 HOTLAYERS_API size_t lstm_workspace(const Context& context, const LstmArgs& args);
 
 struct LstmBackwardArgs {

@@ -23,8 +23,8 @@ enum class Norm {
 };
 
 /// output = norm(input + residual) * weight + bias
-struct NormArgs {
-  Norm norm = Norm::kLayer;
+struct NormalizeArgs {
+  Norm kind = Norm::kLayer;
   ConstTensorView input;
   TensorView output;
   /// [width]
@@ -40,13 +40,13 @@ struct NormArgs {
   std::optional<TensorView> mean, inverse_deviation;
 };
 
-HOTLAYERS_API void normalize(const Context& context, const NormArgs& args);
+HOTLAYERS_API void normalize(const Context& context, const NormalizeArgs& args);
 
 /// Reads no data, so the pointers may be null.
-HOTLAYERS_API size_t normalize_workspace(const Context& context, const NormArgs& args);
+HOTLAYERS_API size_t normalize_workspace(const Context& context, const NormalizeArgs& args);
 
-struct NormBackwardArgs {
-  Norm norm = Norm::kLayer;
+struct NormalizeBackwardArgs {
+  Norm kind = Norm::kLayer;
   /// What was normalised: the sum, if there was a residual.
   ConstTensorView input;
   ConstTensorView output_grad;
@@ -61,10 +61,10 @@ struct NormBackwardArgs {
   std::optional<TensorView> input_grad, residual_grad, weight_grad, bias_grad;
 };
 
-HOTLAYERS_API void normalize_backward(const Context& context, const NormBackwardArgs& args);
+HOTLAYERS_API void normalize_backward(const Context& context, const NormalizeBackwardArgs& args);
 
 /// Reads no data, so the pointers may be null.
 HOTLAYERS_API size_t normalize_backward_workspace(const Context& context,
-                                                  const NormBackwardArgs& args);
+                                                  const NormalizeBackwardArgs& args);
 
 }  // namespace hotlayers

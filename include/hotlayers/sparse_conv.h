@@ -1,5 +1,6 @@
 #pragma once
 
+#include <hotlayers/batch_norm.h>
 #include <hotlayers/context.h>
 #include <hotlayers/export.h>
 #include <hotlayers/sparse_map.h>
@@ -10,15 +11,8 @@
 
 namespace hotlayers {
 
-/// A batch norm on its running averages. Each view is [Cout], of any floating type.
-struct FrozenBatchNorm {
-  ConstTensorView mean, variance;
-  std::optional<ConstTensorView> weight, bias;
-  double epsilon = 1e-5;
-};
-
-/// output[o] = relu(norm(scale * sum over taps of features[map(o, tap)] x weight[tap] + shift)
-///                  + residual[o])
+/// output[o] = relu(batch_norm(scale * sum + shift) + residual[o]), where the sum is over the taps
+/// of features[map(o, tap)] x weight[tap].
 ///
 /// Views may have any strides. Output rows past the map's count are left as they were.
 struct SparseConvArgs {
@@ -27,20 +21,20 @@ struct SparseConvArgs {
   ConstTensorView features;
   /// [taps, Cin / groups, Cout], of any floating type. It is rounded to the features' type.
   ConstTensorView weight;
-  /// [output_rows, Cout], of the features' type. It may not overlap the features or the residual.
+  /// [output_rows, Cout], of the features' type. It may not overlap the features.
   TensorView output;
   int64_t groups = 1;
 
   /// [Cout], of any floating type. A bias is a shift.
   std::optional<ConstTensorView> scale;
   std::optional<ConstTensorView> shift;
-  /// Like the output.
+  /// Like the output, and it may be the very same view.
   std::optional<ConstTensorView> residual;
   bool relu = false;
   /// float64 [2, Cout]: receives each output channel's sum and sum of squares, for batch norm.
   std::optional<TensorView> sums;
   /// It folds into the scale and the shift, at no cost.
-  std::optional<FrozenBatchNorm> norm;
+  std::optional<FrozenBatchNorm> batch_norm;
 };
 
 HOTLAYERS_API void sparse_conv(const Context& context, const SparseConvArgs& args);

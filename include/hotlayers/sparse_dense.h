@@ -9,25 +9,18 @@
 
 // Between sparse rows and a dense tensor. `dense` is always [batch, spatial shape..., C], of any
 // floating type and with any strides, so a channels-first tensor is a matter of strides.
-// `features` is [capacity, C], of the same type.
+// `features` is [capacity, C], of the same type. Where rows share a cell, the first owns it.
 
 namespace hotlayers {
 
-/// Sites in the grid of a dense tensor. Where rows share a cell, the first owns it.
-struct DenseSites {
-  SparseSites sites;
-  /// A promise that no two rows share a cell. Like SparseSites::sorted, it saves a sort.
-  bool distinct = false;
-};
-
 /// Copies each row to the cell that it owns. Other cells are left as they were, so zero them first.
-HOTLAYERS_API void scatter_to_dense(const Context& context, const DenseSites& sites,
+HOTLAYERS_API void scatter_to_dense(const Context& context, const SparseSites& sites,
                                     const ConstTensorView& features, const TensorView& dense,
                                     SparseStatus* status);
 
 /// Copies to each row the cell that it owns, and zeroes the other rows, those past the count too.
 /// This and scatter_to_dense are each other's gradient.
-HOTLAYERS_API void gather_from_dense(const Context& context, const DenseSites& sites,
+HOTLAYERS_API void gather_from_dense(const Context& context, const SparseSites& sites,
                                      const ConstTensorView& dense, const TensorView& features,
                                      SparseStatus* status);
 

@@ -12,30 +12,43 @@ namespace hotlayers {
 
 /// Reduces the rows of each sample, which may come in any order, to one. A sample without rows
 /// gives 0. Every row counts, whether or not it shares its cell. Views may have any strides.
-struct SparseGlobalPool {
-  /// For kMax, a NaN is the greatest value, and of tied rows the first gets the gradient.
-  Pooling pooling = Pooling::kMax;
+struct SparseGlobalPoolArgs {
+  SparseSites sites;
   int64_t batch_size = 1;
   Dims spatial_shape;
-  SparseSites sites;
-  /// int32 [batch_size, C], which the forward pass writes and the backward pass reads: the row of
-  /// each maximum or -1, or the number of rows in each average.
+  /// For kMax, a NaN is the greatest value, and of tied rows the first gets the gradient.
+  Pooling pooling = Pooling::kMax;
+  /// [capacity, C], of any floating type.
+  ConstTensorView features;
+  /// [batch_size, C], of the same.
+  TensorView output;
+  /// int32 [batch_size, C]: receives the row of each maximum or -1, or the number of rows in each
+  /// average.
   TensorView sources;
 };
 
-/// `features` is [capacity, C], of any floating type, and `output` is [batch_size, C], of the same.
-HOTLAYERS_API void sparse_global_pool(const Context& context, const SparseGlobalPool& pool,
-                                      const ConstTensorView& features, const TensorView& output,
+HOTLAYERS_API void sparse_global_pool(const Context& context, const SparseGlobalPoolArgs& args,
                                       SparseStatus* status);
 
 /// Reads no data, so the pointers may be null.
 HOTLAYERS_API size_t sparse_global_pool_workspace(const Context& context,
-                                                  const SparseGlobalPool& pool,
-                                                  const ConstTensorView& features);
+                                                  const SparseGlobalPoolArgs& args);
 
-/// Rows outside the grid or past the count get zeros. It needs no workspace.
-HOTLAYERS_API void sparse_global_pool_backward(const Context& context, const SparseGlobalPool& pool,
-                                               const ConstTensorView& output_grad,
-                                               const TensorView& features_grad);
+struct SparseGlobalPoolBackwardArgs {
+  /// As in the forward pass.
+  SparseSites sites;
+  int64_t batch_size = 1;
+  Dims spatial_shape;
+  Pooling pooling = Pooling::kMax;
+  ConstTensorView sources;
+  ConstTensorView output_grad;
+
+  /// Rows outside the grid or past the count get zeros.
+  TensorView features_grad;
+};
+
+/// It needs no workspace.
+HOTLAYERS_API void sparse_global_pool_backward(const Context& context,
+                                               const SparseGlobalPoolBackwardArgs& args);
 
 }  // namespace hotlayers

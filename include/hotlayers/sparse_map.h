@@ -48,8 +48,12 @@ struct SparseSites {
   ConstTensorView indices;
   /// The number of rows in use, in the device's memory. Null means all of them.
   const int32_t* count = nullptr;
-  /// A promise that the rows strictly ascend, as those of find_output_sites do. It saves a sort.
+  /// A promise that the rows lie inside the grid and strictly ascend, as those of find_output_sites
+  /// do. It saves a sort.
   bool sorted = false;
+  /// A promise that no two rows share a cell. It saves the sort on the way to or from a dense
+  /// tensor.
+  bool distinct = false;
 };
 
 /// What a call learned from the data. It is written to the device's memory.

@@ -26,13 +26,14 @@ HOTLAYERS_API void sparse_pool(const Context& context, const SparsePoolArgs& arg
 
 struct SparsePoolBackwardArgs {
   SparseMap map;
-  /// From reverse_sparse_map.
-  SparseMap reversed;
   Pooling pooling = Pooling::kMax;
   /// Read only for kMax. Every input that equals its output gets the whole gradient.
   ConstTensorView features;
   ConstTensorView output;
   ConstTensorView output_grad;
+  /// From reverse_sparse_map.
+  SparseMap reversed;
+
   TensorView features_grad;
 };
 

@@ -14,7 +14,7 @@
 namespace hotlayers {
 
 /// The shape of the output. Reads no data, so the pointers may be null.
-HOTLAYERS_API Dims stack_shape(std::span<const ConstTensorView> inputs, int64_t axis);
+HOTLAYERS_API Dims stack_output_shape(std::span<const ConstTensorView> inputs, int64_t axis);
 
 HOTLAYERS_API void stack(const Context& context, std::span<const ConstTensorView> inputs,
                          int64_t axis, const TensorView& output);

@@ -47,7 +47,8 @@ struct VoxelizeArgs {
 /// The status has the number of voxels in `rows`, and that of occupied cells in `rows_needed`.
 /// On the CPU it starts no threads, so a forked process may call it.
 HOTLAYERS_API void voxelize(const Context& context, const VoxelizeArgs& args, SparseStatus* status);
-HOTLAYERS_API size_t voxelize_workspace(const Context& context, const VoxelGrid& grid,
-                                        int64_t points);
+
+/// Reads no data, so the pointers may be null.
+HOTLAYERS_API size_t voxelize_workspace(const Context& context, const VoxelizeArgs& args);
 
 }  // namespace hotlayers

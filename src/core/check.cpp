@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
 #include <utility>
 
 namespace hotlayers {
@@ -42,6 +43,24 @@ std::pair<intptr_t, intptr_t> byte_range(const ConstTensorView& view) {
   return {first, last};
 }
 
+/// As different columns of one matrix do: all their rows start a multiple of one period apart, and
+/// each view keeps to its own part of that period.
+bool interleave(const ConstTensorView& view, const ConstTensorView& other) {
+  int64_t period = 0;
+  const auto first_row = [&](ConstTensorView each) {
+    for (int axis = 0; axis + 1 < each.shape.size(); ++axis) {
+      if (std::exchange(each.shape[axis], 1) == 1) continue;
+      period = std::gcd(period, each.strides[axis] * size_of(each.dtype));
+    }
+    return byte_range(each);
+  };
+  const auto [first, last] = first_row(view);
+  const auto [other_first, other_last] = first_row(other);
+  if (period == 0) return false;
+  const int64_t gap = ((other_first - first) % period + period) % period;
+  return last - first <= gap && gap + other_last - other_first <= period;
+}
+
 }  // namespace
 
 Check::Check(const char* op, const Context& context, Purpose purpose)
@@ -67,11 +86,8 @@ void Check::tensor(const char* name, const ConstTensorView& view, const Dims& sh
 }
 
 void Check::contiguous(const char* name, const ConstTensorView& view) const {
-  const Dims expected = contiguous_strides(view.shape);
-  for (int axis = 0; axis < view.shape.size() && !is_empty(view); ++axis) {
-    that(view.shape[axis] == 1 || view.strides[axis] == expected[axis], name, " has strides ",
-         view.strides, ", expected ", expected);
-  }
+  if (is_empty(view) || is_contiguous(view)) return;
+  that(false, name, " has strides ", view.strides, ", expected ", contiguous_strides(view.shape));
 }
 
 void Check::writable(const char* name, const ConstTensorView& view) const {
@@ -94,8 +110,21 @@ void Check::disjoint(const char* name, const ConstTensorView& view, const char* 
   if (!runs() || is_empty(view) || is_empty(other)) return;
   const auto [first, last] = byte_range(view);
   const auto [other_first, other_last] = byte_range(other);
-  that(last <= other_first || other_last <= first, name, " overlaps ", other_name,
-       ", expected separate memory");
+  that(last <= other_first || other_last <= first || interleave(view, other), name, " overlaps ",
+       other_name, ", expected separate memory");
+}
+
+void Check::apart(NamedViews outputs, NamedViews inputs) const {
+  for (const auto* output = outputs.begin(); output != outputs.end(); ++output) {
+    const auto& [name, view] = *output;
+    if (!view) continue;
+    for (const auto& [other_name, other] : std::span(outputs.begin(), output)) {
+      if (other) disjoint(name, *view, other_name, *other);
+    }
+    for (const auto& [other_name, other] : inputs) {
+      if (other) same_or_disjoint(name, *view, other_name, *other);
+    }
+  }
 }
 
 void Check::workspace(const Context& context, size_t bytes) const {

@@ -5,10 +5,14 @@
 #include <hotlayers/tensor.h>
 
 #include <initializer_list>
+#include <optional>
+#include <utility>
 
 #include "core/common.h"
 
 namespace hotlayers {
+
+using NamedViews = std::initializer_list<std::pair<const char*, std::optional<ConstTensorView>>>;
 
 /// Checks an operator's arguments. Every message starts with the operator's name.
 class Check {
@@ -45,10 +49,38 @@ class Check {
   /// For an output that may take an input's place.
   void same_or_disjoint(const char* name, const ConstTensorView& view, const char* other_name,
                         const ConstTensorView& other) const {
-    if (view.data != other.data || view.strides != other.strides)
+    if (view.data != other.data || view.strides != other.strides || view.dtype != other.dtype) {
       disjoint(name, view, other_name, other);
+    }
+  }
+  /// Outputs are disjoint, and each may take an input's place.
+  void apart(NamedViews outputs, NamedViews inputs) const;
+  void aligned(const char* name, const ConstTensorView& view) const {
+    that(is_aligned(view.data), name, " starts at ", view.data,
+         ", expected a multiple of 16 bytes");
+  }
+  void status(const void* status) const {
+    that(status != nullptr, "status is null, expected memory on the device");
   }
   void workspace(const Context& context, size_t bytes) const;
+
+  /// The output of either convolution, with what its epilogue takes.
+  template <class Args>
+  void epilogue(const Args& args, const Dims& shape, DType dtype) const {
+    const int64_t channels = shape[shape.size() - 1];
+    tensor("output", args.output, shape, {dtype});
+    writable("output", args.output);
+    if (args.scale) floats("scale", *args.scale, {channels});
+    if (args.shift) floats("shift (the bias)", *args.shift, {channels});
+    if (args.residual) {
+      tensor("residual", *args.residual, shape, {dtype});
+      same_or_disjoint("output", args.output, "residual", *args.residual);
+    }
+    if (args.sums) {
+      tensor("sums", *args.sums, {2, channels}, {DType::kFloat64});
+      writable("sums", *args.sums);
+    }
+  }
 
   /// For an argument that lives elsewhere than the rest.
   Check on(Device device) const { return {op_, {.device = device}, purpose_}; }

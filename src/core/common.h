@@ -34,6 +34,22 @@ inline DType accumulator_type(DType dtype) {
   return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
 }
 
+/// For code that serves two directions, and writes only what its caller gave as writable.
+inline TensorView as_writable(const ConstTensorView& view) {
+  return {const_cast<void*>(view.data), view.dtype, view.device, view.shape, view.strides};
+}
+
+/// For the widest loads.
+inline bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
+
+inline bool is_contiguous(const ConstTensorView& view) {
+  const Dims packed = contiguous_strides(view.shape);
+  for (int axis = 0; axis < packed.size(); ++axis) {
+    if (view.shape[axis] > 1 && view.strides[axis] != packed[axis]) return false;
+  }
+  return true;
+}
+
 template <class... Parts>
 std::string concat(const Parts&... parts) {
   std::ostringstream text;

@@ -16,8 +16,7 @@ void check_map(const Check& check, const SparseMap& map) {
   if (!check.runs()) return;
   check.tensor("map.storage", map.storage, {GatherTable(map.shape).size()}, {DType::kInt32});
   check.contiguous("map.storage", map.storage);
-  check.that(reinterpret_cast<uintptr_t>(map.storage.data) % 16 == 0, "map.storage starts at ",
-             map.storage.data, ", expected a multiple of 16 bytes");
+  check.aligned("map.storage", map.storage);
 }
 
 bool check_reversed(const Check& check, const SparseMapShape& shape, const SparseMap& reversed) {

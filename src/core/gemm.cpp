@@ -121,7 +121,7 @@ std::span<std::byte> take_gemm_workspace(Arena& arena, const Context& context, i
   const int64_t splits =
       std::min(depth / 1024, kResultsOfAFullCard / std::max<int64_t>(results, 1));
   const int64_t bytes = std::max(splits > 1 ? splits * results * 4 : 0, kMiB);
-  return {arena.take(bytes), static_cast<size_t>(bytes)};
+  return arena.take_span(bytes);
 }
 
 std::function<void()> plan_gemm(const Context& context, const Gemm& gemm) {

@@ -23,6 +23,10 @@ class Arena {
     return reinterpret_cast<T*>(buffer);
   }
 
+  std::span<std::byte> take_span(size_t bytes) {
+    return {take(static_cast<int64_t>(bytes)), bytes};
+  }
+
   /// Allows for a workspace at any address.
   size_t bytes_needed() const { return used_ == 0 ? 0 : used_ + kAlignment; }
 

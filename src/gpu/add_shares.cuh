@@ -5,7 +5,7 @@
 
 namespace hotlayers::gpu {
 
-/// The last kernel of a reduction over rows: adds each column's pairs of partial sums, in a fixed
+/// The last kernel of a reduction over rows: adds each column's partial sums, in a fixed
 /// order. It is all latency, so a block takes few columns and spreads their shares widely.
 struct AddShares {
   static constexpr int kColumns = 8;
@@ -17,30 +17,31 @@ struct AddShares {
         can_start_early(context));
   }
 
-  /// `load(share, column)` gives a pair, and `store(which, column, total)` takes each half's sum.
-  template <class Sum, class Load, class Store>
+  /// `load(share, column)` gives `kSums` values, and `store(which, column, total)` takes their
+  /// sums.
+  template <class Sum, int kSums, class Load, class Store>
   __device__ static void run(int64_t shares, int64_t columns, const Load& load,
                              const Store& store) {
-    __shared__ Sum by_warp[2 * kColumns][kWarps + 1];
+    __shared__ Sum by_warp[kSums * kColumns][kWarps + 1];
     const int warp = threadIdx.x / kWarpSize;
     const int column = blockIdx.x * kColumns + threadIdx.x % kColumns;
-    Sum totals[2] = {};
+    Sum totals[kSums] = {};
     if (column < columns) {
 #pragma unroll 4
       for (int64_t share = threadIdx.x / kColumns; share < shares; share += kThreads / kColumns) {
-        const Vector<Sum, 2> pair = load(share, column);
-        totals[0] += pair[0];
-        totals[1] += pair[1];
+        const Vector<Sum, kSums> values = load(share, column);
+#pragma unroll
+        for (int which = 0; which < kSums; ++which) totals[which] += values[which];
       }
     }
 #pragma unroll
-    for (int which = 0; which < 2; ++which) {
+    for (int which = 0; which < kSums; ++which) {
       const Sum total = add_lanes<kColumns>(totals[which]);
       if (lane_index() < kColumns) by_warp[which * kColumns + lane_index()][warp] = total;
     }
     __syncthreads();
     const int own_column = blockIdx.x * kColumns + warp % kColumns;
-    if (warp >= 2 * kColumns || own_column >= columns) return;
+    if (warp >= kSums * kColumns || own_column >= columns) return;
     const Sum total = add_lanes<1>(by_warp[warp][lane_index()]);
     if (lane_index() == 0) store(warp / kColumns, own_column, total);
   }

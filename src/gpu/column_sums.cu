@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(AddShares::kThreads)
   const int64_t shares = written.rows == nullptr
                              ? partials.shares
                              : ceil_div(*written.rows, written.tile_rows) * written.tile_shares;
-  AddShares::run<double>(
+  AddShares::run<double, 2>(
       shares, sums.columns,
       [&](int64_t share, int column) {
         const Sum* mine =

@@ -69,6 +69,11 @@ namespace {
 
 using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
 
+nvtxDomainHandle_t profiler_domain() {
+  static const nvtxDomainHandle_t domain = nvtxDomainCreateA("hotlayers");
+  return domain;
+}
+
 Event make_event() {
   cudaEvent_t event;
   check(cudaEventCreate(&event));
@@ -114,10 +119,14 @@ DeviceGuard::~DeviceGuard() {
 }
 
 OperatorScope::OperatorScope(const Context& context, const char* name) : guard_(context) {
-  nvtxRangePushA(name);
+  const nvtxEventAttributes_t range{.version = NVTX_VERSION,
+                                    .size = NVTX_EVENT_ATTRIB_STRUCT_SIZE,
+                                    .messageType = NVTX_MESSAGE_TYPE_ASCII,
+                                    .message = {.ascii = name}};
+  nvtxDomainRangePushEx(profiler_domain(), &range);
 }
 
-OperatorScope::~OperatorScope() { nvtxRangePop(); }
+OperatorScope::~OperatorScope() { nvtxDomainRangePop(profiler_domain()); }
 
 bool is_capturing(const Context& context) {
   cudaStreamCaptureStatus status;

@@ -4,14 +4,12 @@
 #include <hotlayers/tensor.h>
 
 #include "gpu/barrier.cuh"
+#include "gpu/wgmma.cuh"
 
-// Copies by sm_90's tensor memory accelerator. Each brings a *panel* of 16-bit elements: rows of 64
-// channels, swizzled as wgmma reads them. What lies outside the tensor comes as zeros.
+// Copies by sm_90's tensor memory accelerator. Each brings a panel, as wgmma reads it. What lies
+// outside the tensor comes as zeros.
 
 namespace hotlayers::gpu {
-
-inline constexpr int kPanelColumns = 64;
-inline constexpr int kPanelRowBytes = 128;
 
 /// Of [rows, taps, channels]. A panel is from one tap.
 class MatrixMap {

@@ -14,6 +14,10 @@ inline constexpr int kWgmmaRows = 64;
 /// A wgmma takes this much of K.
 inline constexpr int kWgmmaBytes = 32;
 
+/// A *panel* has swizzled rows of this many 16-bit elements.
+inline constexpr int kPanelColumns = 64;
+inline constexpr int kPanelRowBytes = 128;
+
 /// Which of an operand's indices runs along its rows in shared memory.
 using Major = cute::SM90::GMMA::Major;
 
@@ -22,7 +26,7 @@ using Major = cute::SM90::GMMA::Major;
 __device__ inline uint64_t swizzled_tile_descriptor(uint32_t shared_address, int panel_bytes = 16) {
   cute::GmmaDescriptor descriptor;
   descriptor.bitfield.leading_byte_offset_ = panel_bytes / 16;
-  descriptor.bitfield.stride_byte_offset_ = 8 * 128 / 16;
+  descriptor.bitfield.stride_byte_offset_ = 8 * kPanelRowBytes / 16;
   descriptor.bitfield.layout_type_ = static_cast<uint8_t>(cute::SM90::GMMA::LayoutType::B128);
   return descriptor.desc_ | shared_address / 16;
 }

@@ -78,11 +78,11 @@ class BatchNorm : public OnBackends {
                                         bias.view(), mean.view(), variance.view(), kEpsilon, 1.0});
     BatchNormApplyArgs apply{input.view(), coefficients.view(), output.view(), {}, true};
     BatchNormGradSumsArgs first{
-        input.view(), coefficients.view(), output_grad.view(), grad_sums.view(), true, {},
+        input.view(), coefficients.view(), output_grad.view(), true, {}, grad_sums.view(),
         {},           weight_grad.view(),  bias_grad.view()};
-    BatchNormBackwardArgs second{input.view(),      coefficients.view(), output_grad.view(),
-                                 input_grad.view(), !has_residual,       grad_sums.view(),
-                                 shape[0]};
+    BatchNormBackwardArgs second{input.view(),     coefficients.view(), output_grad.view(),
+                                 !has_residual,    grad_sums.view(),    shape[0],
+                                 input_grad.view()};
     if (has_residual) {
       apply.residual = residual.view();
       first.output = output.view();
@@ -146,9 +146,11 @@ TEST_P(BatchNorm, RefusesBadArguments) {
       "batch_norm_apply: coefficients has shape [2, 8], expected [4, 8]");
   EXPECT_EQ(refusal([&] { batch_norm_coefficients(context(), {{}, 0, coefficients.view()}); }),
             "batch_norm_coefficients: there are no sums, expected running averages");
-  EXPECT_EQ(
-      refusal([&] { batch_norm_coefficients(context(), {sums.view(), -1, coefficients.view()}); }),
-      "batch_norm_coefficients: rows is -1, expected at least 0");
+  EXPECT_EQ(refusal([&] {
+              batch_norm_coefficients(context(),
+                                      {.sums = sums.view(), .coefficients = coefficients.view()});
+            }),
+            "batch_norm_coefficients: rows is -1, expected at least 0");
 }
 
 HOTLAYERS_ON_BACKENDS(BatchNorm);

@@ -210,19 +210,19 @@ class Conv2d : public OnBackends {
 
   template <class Task, class Plan>
   void run_plan([[maybe_unused]] const Task& task, [[maybe_unused]] const Plan& plan) {
-    if constexpr (kHasCuda) run_on_gpu(context(gpu_workspace(task, plan)), task, plan);
+    if constexpr (kHasCuda) run_cuda(context(cuda_workspace(task, plan)), task, plan);
   }
 
   void expect_every_plan_right(const Layer& layer, const DeviceFacts& card) {
     SCOPED_TRACE(concat(layer.problem(Pass::kForward), layer.fused ? ", fused" : ""));
     const Case test(layer, device(), random_);
-    for (const auto& plan : conv_plans(layer.problem(Pass::kForward), card, false)) {
+    for (const auto& plan : candidate_conv_plans(layer.problem(Pass::kForward), card, false)) {
       SCOPED_TRACE(plan);
       test.expect_output([&](const Conv2dArgs& args) {
         run_plan(conv::ConvTask{layer.problem(Pass::kForward), args}, plan);
       });
     }
-    for (const auto& plan : conv_plans(layer.problem(Pass::kInputGrad), card, false)) {
+    for (const auto& plan : candidate_conv_plans(layer.problem(Pass::kInputGrad), card, false)) {
       SCOPED_TRACE(plan);
       test.expect_input_grad([&](const Conv2dBackwardArgs& args) {
         conv::ConvTask task{plan.problem, {args.output_grad, args.weight, args.input_grad.value()}};
@@ -230,7 +230,8 @@ class Conv2d : public OnBackends {
         run_plan(task, plan);
       });
     }
-    for (const auto& plan : weight_grad_plans(layer.problem(Pass::kWeightGrad), card, false)) {
+    for (const auto& plan :
+         candidate_weight_grad_plans(layer.problem(Pass::kWeightGrad), card, false)) {
       SCOPED_TRACE(plan);
       test.expect_weight_grad([&](const Conv2dBackwardArgs& args) {
         run_plan(conv::WeightGradTask{layer.problem(Pass::kWeightGrad), args.input,
@@ -306,10 +307,10 @@ TEST_P(Conv2d, BothGradientsWithANormEqualTheSeparateSteps) {
     const Tensor sums = filled({2, outputs}, DType::kFloat32);
     sums.write(Values(2L * outputs, 300.0 * static_cast<double>(images)));
     const Tensor norm_grad(device(), dtype, wide);
-    const Conv2dNorm norm{output.view(), coefficients.view(), variant % 4 != 0, sums.view(),
-                          images * 29 * 31};
+    const Conv2dBatchNorm norm{output.view(), coefficients.view(), variant % 4 != 0, sums.view(),
+                               images * 29 * 31};
     batch_norm_backward(context(), {as_matrix(output), norm.coefficients, as_matrix(output_grad),
-                                    as_matrix(norm_grad), norm.relu, norm.grad_sums, norm.rows});
+                                    norm.relu, norm.grad_sums, norm.rows, as_matrix(norm_grad)});
 
     const auto gradients = [&](bool portable, bool with_norm) {
       const Tensor input_grad(device(), dtype, narrow, input.read());
@@ -322,7 +323,7 @@ TEST_P(Conv2d, BothGradientsWithANormEqualTheSeparateSteps) {
                               input_grad.view(),
                               variant % 3 != 0,
                               weight_grad.view()};
-      if (with_norm) args.norm = norm;
+      if (with_norm) args.batch_norm = norm;
       if (variant % 3 != 1) args.prologue = {scale.view(), scale.view()};
       Context chosen =
           context(conv2d_backward_workspace({.device = device(), .portable = portable}, args));

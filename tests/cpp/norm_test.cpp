@@ -5,7 +5,7 @@
 #include <map>
 
 #include "harness.h"
-#include "ops/norm/backend.h"
+#include "ops/norm/backends.h"
 
 namespace hotlayers::testing {
 namespace {
@@ -28,7 +28,7 @@ class NormCall {
       return tensors_.try_emplace(name, device, type, shape).first->second.view();
     };
     const Dims all{rows, width};
-    forward = {.norm = norm,
+    forward = {.kind = norm,
                .input = input("input", dtype, all),
                .output = output("output", dtype, all),
                .weight = input("weight", other, {width}),
@@ -37,7 +37,7 @@ class NormCall {
                .sum = output("sum", other, all),
                .mean = output("mean", wide, {rows}),
                .inverse_deviation = output("inverse_deviation", wide, {rows})};
-    backward = {.norm = norm,
+    backward = {.kind = norm,
                 .input = view("sum"),
                 .output_grad = input("output_grad", dtype, all),
                 .weight = forward.weight,
@@ -63,8 +63,8 @@ class NormCall {
     }
   }
 
-  NormArgs forward;
-  NormBackwardArgs backward;
+  NormalizeArgs forward;
+  NormalizeBackwardArgs backward;
 
  private:
   Results plain_norm() const {
@@ -76,7 +76,7 @@ class NormCall {
       for (int64_t i = 0; i < width_; ++i) total += term(i);
       return total / static_cast<double>(width_);
     };
-    const double centers = forward.norm == Norm::kLayer ? 1 : 0;
+    const double centers = forward.kind == Norm::kLayer ? 1 : 0;
     const Values sum = read("sum");
     Results results{{"input_grad", read("sum_grad")},
                     {"weight_grad", Values(width_)},
@@ -151,16 +151,16 @@ TEST_P(Norms, EveryKernelWithStagesIsRight) {
   if (!device().is_cuda()) GTEST_SKIP() << "only the GPU has kernels";
   if constexpr (kHasCuda) {
     const auto run_with = [&](const auto& args, int columns, bool portable) {
-      const auto problem = norms::check_arguments(context(), args);
-      const norms::Traits traits = norms::traits_of(problem);
-      const bool has_choice = traits.backward && traits.run > 1;
+      const auto task = norms::check_arguments(context(), args);
+      const norms::Problem problem = norms::problem_of(task);
+      const bool has_choice = problem.backward && problem.run > 1;
       const norms::Shape shape{has_choice ? columns : norms::kUsualColumns, 128, portable ? 2 : 3,
                                128};
-      const auto config = norms::resident_config(traits, shape, device_facts(0), portable);
+      const auto config = norms::resident_config(problem, shape, device_facts(0), portable);
       ASSERT_TRUE(config);
       norms::Config few = config.value_or(norms::Config{});
       few.teams = std::min(few.teams, 2);
-      norms::run_on_gpu(context(measure<norms::Scratch>(problem, few)), problem, few);
+      norms::run_cuda(context(measure<norms::Scratch>(task, few)), task, few);
     };
     for (const int columns : {norms::kFewColumns, norms::kUsualColumns}) {
       for (const int width : {200, 701, 4400, 4404, 4405}) {
@@ -214,20 +214,27 @@ TEST_P(Norms, FindGradientsInPlace) {
 TEST_P(Norms, RefuseBadArgumentsBeforeWriting) {
   NormCall call(device(), Norm::kLayer, DType::kFloat16, 3, 8, false, random_);
   const auto refused = [&](const auto& spoil) {
-    NormArgs args = call.forward;
+    NormalizeArgs args = call.forward;
     spoil(args);
     return refusal([&] { normalize(context(), args); });
   };
-  EXPECT_EQ(refused([&](NormArgs& args) { args.weight = call.view("mean"); }),
+  EXPECT_EQ(refused([&](NormalizeArgs& args) { args.weight = call.view("mean"); }),
             "layer_norm: weight has shape [3], expected [8]");
-  EXPECT_EQ(refused([](NormArgs& args) { args.output.dtype = DType::kFloat64; }),
+  EXPECT_EQ(refused([](NormalizeArgs& args) { args.output.dtype = DType::kFloat64; }),
             "layer_norm: output is float64, expected float16 or bfloat16 or float32");
-  EXPECT_EQ(refused([](NormArgs& args) { args.input.dtype = DType::kBFloat16; }),
+  EXPECT_EQ(refused([](NormalizeArgs& args) { args.input.dtype = DType::kBFloat16; }),
             "layer_norm: sum is float16, expected float32");
-  EXPECT_EQ(refused([](NormArgs& args) { args.residual.reset(); }),
+  EXPECT_EQ(refused([](NormalizeArgs& args) { args.residual.reset(); }),
             "layer_norm: there is a sum, expected a residual with it");
-  EXPECT_EQ(refused([](NormArgs& args) { args.epsilon = -1; }),
+  EXPECT_EQ(refused([](NormalizeArgs& args) { args.epsilon = -1; }),
             "layer_norm: epsilon is -1, expected 0 or more");
+  EXPECT_EQ(refused([](NormalizeArgs& args) { args.sum = args.output; }),
+            "layer_norm: sum overlaps output, expected separate memory");
+  EXPECT_EQ(refused([&](NormalizeArgs& args) {
+              args.output = call.view("input");
+              args.output.strides = {1, 3};
+            }),
+            "layer_norm: output overlaps input, expected separate memory");
   call.backward.mean.reset();
   EXPECT_EQ(refusal([&] { normalize_backward(context(), call.backward); }),
             "layer_norm_backward: there is no mean, expected the forward pass's");

@@ -2,11 +2,10 @@
 
 #include <algorithm>
 
+#include "core/common.h"
 #include "harness.h"
-#include "layers/lstm.h"
 #include "layers/node.h"
 #include "layers/sparse.h"
-#include "ops/lstm/tuning.h"
 #include "plugin_fields.h"
 
 namespace hotlayers::testing {
@@ -147,22 +146,6 @@ TEST(PluginNode, AMapsTensorHoldsTheLibrarysLayout) {
       EXPECT_LE(sparse_map_size({rows, rows, taps}), (rows + kSpareMapRows) * map_width(taps));
     }
   }
-}
-
-TEST(PluginNode, AnLstmsSpareStepsCoverAnyPlansRing) {
-  const DeviceFacts card{"H100", 90, 132, 227 * 1024};
-  int rings = 0;
-  for (const int units : {17, 33, 129, 600, 1024}) {
-    for (const int batch : {1, 2, 9, 33, 500}) {
-      const recurrent::Problem problem{kFloat16, 1, batch, 1, 2, units, units, units};
-      const int64_t step_bytes = int64_t{batch} * 2 * problem.padded_gates() * size_of(kFloat16);
-      for (const auto& plan : candidate_plans(problem, recurrent::Pass::kForward, {card})) {
-        EXPECT_LE(plan.ring_bytes(), kSpareLstmSteps * step_bytes);
-        rings += plan.ring_bytes() > 0 ? 1 : 0;
-      }
-    }
-  }
-  EXPECT_GT(rings, 0);
 }
 
 }  // namespace

@@ -134,8 +134,8 @@ TEST_P(SparseBackwardTest, Pools) {
     const Tensor features_grad(device(), DType::kFloat32, {3, 1});
     sparse_pool(context(), {built.map, pooling, features.view(), output.view()});
     sparse_pool_backward(context(),
-                         {built.map, reverse(geometry, built.map), pooling, features.view(),
-                          output.view(), output_grad.view(), features_grad.view()});
+                         {built.map, pooling, features.view(), output.view(), output_grad.view(),
+                          reverse(geometry, built.map), features_grad.view()});
     Values rows_in_use = output.read();
     rows_in_use.resize(2);
     EXPECT_EQ(rows_in_use, pooled);

@@ -158,6 +158,31 @@ TEST_P(SparseConvTest, FusesItsEpilogue) {
   expect_right(submanifold({30, 31}, {3, 3}), 700, 400, layers);
 }
 
+TEST_P(SparseConvTest, AddsInPlaceBesideItsFeatures) {
+  const BuiltMap built = build(submanifold({8, 8}, {3, 3}), {{0, 1, 1}, {0, 1, 2}});
+  for (const int64_t width : {3, 8}) {
+    const Tensor both(device(), DType::kFloat16, {2, 2 * width}, Values(4 * width, 1));
+    const Tensor weight(device(), DType::kFloat16, {9, width, width}, Values(9 * width * width, 1));
+    const auto from_column = [&](int64_t first) {
+      return TensorView(both.data<uint16_t>() + first, DType::kFloat16, device(), {2, width},
+                        {2 * width, 1});
+    };
+    SparseConvArgs args{built.map, from_column(0), weight.view(), from_column(width)};
+    args.residual = args.output;
+    const Context roomy = context(sparse_conv_workspace(context(), args));
+    sparse_conv(roomy, args);
+    const Values values = both.read();
+    for (int64_t i = 0; i < 4 * width; ++i) EXPECT_EQ(values[i], 1 + i / width % 2 * 2 * width);
+
+    args.residual.reset();
+    for (const int64_t first : {width - 1, width + 1}) {
+      args.output = from_column(first);
+      EXPECT_EQ(refusal([&] { sparse_conv(roomy, args); }),
+                "sparse_conv: output overlaps features, expected separate memory");
+    }
+  }
+}
+
 TEST_P(SparseConvTest, TakesNoRows) {
   for (const int spare_rows : {0, 10}) {
     expect_right(submanifold({8, 8}, {3, 3}), 0, spare_rows, {{8, 8, DType::kFloat16, 1, true}});
@@ -189,7 +214,10 @@ TEST_P(SparseConvTest, RefusesBadArgumentsBeforeWriting) {
             "sparse_conv: features is null, expected data");
   EXPECT_EQ(message([](auto& args) { args.groups = 3; }),
             "sparse_conv: groups is 3, expected a divisor of the 4 output channels");
-  EXPECT_EQ(message([](auto& args) { args.residual = args.output; }),
+  EXPECT_EQ(message([](auto& args) {
+              args.residual = args.output;
+              args.residual->strides = {1, 2};
+            }),
             "sparse_conv: output overlaps residual, expected separate memory");
   EXPECT_EQ(message([](auto& args) { args.output.strides[0] = 2; }),
             "sparse_conv: output has shape [2, 4] and strides [2, 1], expected elements that do "

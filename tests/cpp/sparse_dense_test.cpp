@@ -12,7 +12,7 @@ TEST_P(SparseDenseTest, OnlyRowsThatOwnACellAreCopied) {
   // The third row repeats a cell, the fourth is outside the grid, and the last is past the count.
   const Tensor indices(device(), DType::kInt64, {5, 2}, {1, 2, 0, 0, 1, 2, 0, 3, 0, 1});
   const Tensor count(device(), DType::kInt32, {1}, {4});
-  const DenseSites sites{{indices.view(), count.data<int32_t>()}};
+  const SparseSites sites{indices.view(), count.data<int32_t>()};
   for (const DType dtype : kFloatTypes) {
     const Tensor features(device(), dtype, {5, 2}, {1, 2, 3, 4, 5, 6, 7, 8, 9, 10});
     const Tensor dense(device(), dtype, {2, 2, 3}, Values(12));

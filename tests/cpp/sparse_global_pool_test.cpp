@@ -15,16 +15,18 @@ class SparseGlobalPoolTest : public SparseTest {
     const Tensor sources(device(), DType::kInt32, {3, 2});
     const Tensor output(device(), dtype, {3, 2});
     const Tensor status = new_status();
-    const SparseGlobalPool pool{
-        kind, 3, {2}, {indices.view(), count.data<int32_t>()}, sources.view()};
+    const SparseSites sites{indices.view(), count.data<int32_t>()};
+    const SparseGlobalPoolArgs args{sites,         3, {2}, kind, features.view(), output.view(),
+                                    sources.view()};
 
-    sparse_global_pool(context(sparse_global_pool_workspace(context(), pool, features.view())),
-                       pool, features.view(), output.view(), status.data<SparseStatus>());
+    sparse_global_pool(context(sparse_global_pool_workspace(context(), args)), args,
+                       status.data<SparseStatus>());
     EXPECT_EQ(output.read(), pooled);
     EXPECT_EQ(status.read(), (Values{4, 4, 3, -1}));
 
     output.write({1, 2, 3, 4, 6, 8});
-    sparse_global_pool_backward(context(), pool, output.view(), features.view());
+    sparse_global_pool_backward(
+        context(), {sites, 3, {2}, kind, sources.view(), output.view(), features.view()});
     EXPECT_EQ(features.read(), gradient);
   }
 };

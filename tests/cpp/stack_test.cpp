@@ -29,7 +29,7 @@ class Stack : public OnBackends {
     };
     const std::vector<TensorView> parts = parts_of(source);
     const std::vector<ConstTensorView> inputs(parts.begin(), parts.end());
-    const Tensor stacked(device(), dtype, stack_shape(inputs, -2));
+    const Tensor stacked(device(), dtype, stack_output_shape(inputs, -2));
     stack(context(), inputs, 1, stacked.view());
     unstack(context(), stacked.view(), -2, parts_of(back));
 

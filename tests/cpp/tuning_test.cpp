@@ -125,10 +125,10 @@ TEST(Tuning, EveryDenseConvolutionPlanFitsTheCard) {
     conv::Problem problem{conv::Problem::Pass::kForward, draw(64), axis, axis, draw(500), draw(500),
                           kFloatTypes.at(draw(4) - 1)};
     SCOPED_TRACE(concat(problem, " on ", card.name));
-    for (const auto& plan : conv_plans(problem, card, false))
+    for (const auto& plan : candidate_conv_plans(problem, card, false))
       EXPECT_LE(shared_bytes(plan), card.shared_bytes_per_block);
     problem.pass = conv::Problem::Pass::kWeightGrad;
-    for (const auto& plan : weight_grad_plans(problem, card, false)) {
+    for (const auto& plan : candidate_weight_grad_plans(problem, card, false)) {
       EXPECT_LE(shared_bytes(plan), card.shared_bytes_per_block);
       expect_exact_cover(plan.split);
     }
@@ -156,28 +156,47 @@ TEST(Tuning, ChoosesAnLstmPlanThatFitsTheCard) {
   }
 }
 
+TEST(Tuning, AnLstmsWorkspaceHoldsTheRingOfAnyPlanForFewerSequences) {
+  using namespace recurrent;
+  int rings = 0;
+  for (const DeviceFacts& card : kCards) {
+    for (const int units : {17, 33, 129, 600, 1024}) {
+      int64_t most = 0;
+      for (const int batch : {1, 2, 9, 33, 500, 5000}) {
+        const Problem problem = lstm_problem(DType::kFloat16, batch, units, 2);
+        for (const Plan& plan : candidate_plans(problem, Pass::kForward, {card})) {
+          most = std::max(most, plan.ring_bytes());
+          rings += plan.ring_bytes() > 0 ? 1 : 0;
+        }
+        EXPECT_LE(most, most_ring_bytes(problem, card));
+      }
+    }
+  }
+  EXPECT_GT(rings, 0);
+}
+
 TEST(Tuning, ChoosesANormKernelThatFitsTheCardAndCoversTheRow) {
   std::mt19937 random(3);
   for (int trial = 0; trial < 2000; ++trial) {
     const auto draw = [&](int count) { return static_cast<int>(random() % count); };
     const DeviceFacts& card = kCards.at(trial % 4);
     const int run = std::array{1, 4, 8}.at(draw(3));
-    const norms::Traits traits{
+    const norms::Problem problem{
         draw(2) == 0, false,          1 + draw(100'000), int64_t{run} * (1 + draw(1 << draw(20))),
         run,          2 + 2 * draw(6)};
-    const norms::Config config = norms::choose_config(traits, card, draw(2) == 0);
+    const norms::Config config = norms::choose_config(problem, card, draw(2) == 0);
     SCOPED_TRACE(concat("trial ", trial, ": ", config));
     if (config.kernel == norms::Config::Kernel::kGeneral) {
-      EXPECT_GT(traits.width, 200'000);
+      EXPECT_GT(problem.width, 200'000);
       continue;
     }
-    EXPECT_GE(config.blocks * config.row_threads * config.columns, traits.width);
+    EXPECT_GE(config.blocks * config.row_threads * config.columns, problem.width);
     EXPECT_LE(config.threads, norms::kMaxThreads);
     if (config.is_direct()) {
-      EXPECT_TRUE(!traits.backward && traits.run > 1 && config.blocks == 1);
+      EXPECT_TRUE(!problem.backward && problem.run > 1 && config.blocks == 1);
       EXPECT_NE(config.columns, norms::kUsualColumns);
-      EXPECT_GE(int64_t{config.teams} * config.threads / config.row_threads, traits.rows);
-    } else if (!traits.backward) {
+      EXPECT_GE(int64_t{config.teams} * config.threads / config.row_threads, problem.rows);
+    } else if (!problem.backward) {
       EXPECT_EQ(config.columns, norms::kUsualColumns);
     }
     EXPECT_EQ(config.threads % 32, 0);
@@ -196,7 +215,7 @@ TEST(Tuning, SumsANormsColumnsOnlyIfNothingThatItReadsIsOverwritten) {
     norms::Backward problem{{Norm::kLayer, 64, 64, rows(0), {}, &memory[1], &memory[2]}, rows(3)};
     problem.input_grad = rows(input_grad);
     problem.weight_grad = rows(weight_grad);
-    return norms::choose_config(norms::traits_of(problem), kH100, false).sums_columns;
+    return norms::choose_config(norms::problem_of(problem), kH100, false).sums_columns;
   };
   EXPECT_TRUE(sums_columns(4, 5));
   for (const int matrix : {0, 3}) EXPECT_FALSE(sums_columns(matrix, 5));

@@ -20,9 +20,9 @@ TEST_P(VoxelizeTest, KeepsTheFirstVoxelsAndTheirFirstPoints) {
     const Tensor counts(device(), DType::kInt32, {2});
     const Tensor ids(device(), DType::kInt64, {7});
     const Tensor status = new_status();
-    voxelize(context(voxelize_workspace(context(), grid, 7)),
-             {grid, points.view(), voxels.view(), indices.view(), counts.view(), ids.view()},
-             status.data<SparseStatus>());
+    const VoxelizeArgs args{grid,           points.view(), voxels.view(),
+                            indices.view(), counts.view(), ids.view()};
+    voxelize(context(voxelize_workspace(context(), args)), args, status.data<SparseStatus>());
     EXPECT_EQ(voxels.read(), (Values{6, 2, 7, 3, 1, 1, 0, 0}));
     EXPECT_EQ(indices.read(), (Values{1, 3, 0, 0}));
     EXPECT_EQ(counts.read(), (Values{2, 1}));

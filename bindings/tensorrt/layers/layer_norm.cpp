@@ -63,7 +63,7 @@ class LayerNorm : public Layer {
   /// With a residual, the sum is the second.
   size_t output_count() const { return has_residual_ ? 2 : 1; }
 
-  NormArgs arguments(const Tensors& tensors) const {
+  NormalizeArgs arguments(const Tensors& tensors) const {
     const Dims& shape = tensors.inputs[0].shape;
     const int64_t* split = shape.end() - normalized_.size();
     require(std::equal(split, shape.end(), normalized_.begin()), "input has shape ", shape,
@@ -76,10 +76,10 @@ class LayerNorm : public Layer {
       require_shape(name, *input, expected);
       return reshaped(*input++, flat);
     };
-    NormArgs args{.norm = norm_,
-                  .input = next("input", shape, matrix),
-                  .output = reshaped(tensors.outputs[0], matrix),
-                  .epsilon = epsilon_};
+    NormalizeArgs args{.kind = norm_,
+                       .input = next("input", shape, matrix),
+                       .output = reshaped(tensors.outputs[0], matrix),
+                       .epsilon = epsilon_};
     if (has_weight_) args.weight = next("weight", normalized_, {width});
     if (has_bias_) args.bias = next("bias", normalized_, {width});
     if (has_residual_) {

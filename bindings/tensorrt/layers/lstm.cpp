@@ -1,5 +1,3 @@
-#include "layers/lstm.h"
-
 #include <hotlayers/lstm.h>
 
 #include "layers/layer.h"
@@ -81,10 +79,7 @@ class Lstm : public Layer {
   }
 
   size_t workspace(const Context& context, const Tensors& tensors) const override {
-    LstmArgs args = arguments(tensors);
-    args.inputs.input.shape[0] += kSpareLstmSteps;
-    args.output.shape[0] += kSpareLstmSteps;
-    return lstm_workspace(context, args) + kSpareLstmBytes;
+    return lstm_workspace(context, arguments(tensors));
   }
 
   /// The library loads cuBLAS and makes its handle for the first product, so this runs one step.

@@ -56,7 +56,7 @@ class SparseToDense : public Layer {
     require_shape("indices", indices, {features.shape[0], 1 + spatial_shape_.size()});
     const TensorView output = dense(tensors);
     enqueue_zeros(context, output.data, volume(output.shape) * size_of(output.dtype));
-    scatter_to_dense(context, {{.indices = indices, .sorted = sorted_}}, features, output,
+    scatter_to_dense(context, {.indices = indices, .sorted = sorted_}, features, output,
                      status_in(tensors.outputs[1]));
   }
 

@@ -53,6 +53,20 @@ struct GemmConfig {
     return int64_t{depth} * (tile_rows + tile_columns) * step_bytes + kSwizzleAlignment +
            kSignalBytes;
   }
+
+  /// Ranks the configs of one kernel, other than kResident, for rows of `input_bytes`. A step has a
+  /// fixed cost, which is why each size counts for more than it is.
+  constexpr double cost(int64_t rows, int input_bytes, int columns, int multiprocessors) const {
+    const auto tiles =
+        static_cast<double>(ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns));
+    // With few tiles, the time is that of the dearest. With many, it is their sum over the card.
+    const double share_of_an_sm = kernel == Kernel::kHopper ? 0.6 : 0.2;
+    const double rounds = std::max(1.0, share_of_an_sm * tiles / multiprocessors);
+    const int height = kernel == Kernel::kHopper
+                           ? tile_rows + 32
+                           : ceil_div(input_bytes, step_bytes) * (step_bytes + 128);
+    return rounds * height * (tile_columns + 64);
+  }
 };
 
 inline constexpr auto kGemmConfigs = [] {

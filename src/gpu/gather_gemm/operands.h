@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "gpu/aligned_rows.h"
 #include "gpu/column_sums.h"
 
 // A gather-GEMM computes output[destination(slot)] = sum over taps of
@@ -13,9 +14,6 @@
 // kernel on a reversed table and transposed weights, and a dense one computes its sources.
 
 namespace hotlayers::gpu {
-
-/// Matrices have contiguous rows of a multiple of this many columns, aligned to 16 bytes.
-inline constexpr int kColumnMultiple = 8;
 
 struct GemmOperands {
   const std::byte* input;
@@ -49,6 +47,18 @@ struct Epilogue {
   PartialMoments partials;
   int padded_columns;
   bool relu;
+
+  /// Still without a scale and a shift. `residual` may be null.
+  static Epilogue of(const AlignedRows& output, const AlignedRows* residual,
+                     const PartialMoments& partials, bool relu) {
+    return {.output = output.data,
+            .residual = residual == nullptr ? nullptr : residual->data,
+            .output_stride = output.stride,
+            .residual_stride = residual == nullptr ? 0 : residual->stride,
+            .columns = output.columns,
+            .partials = partials,
+            .relu = relu};
+  }
 };
 
 }  // namespace hotlayers::gpu

@@ -89,11 +89,12 @@ PackedParameters::PackedParameters(Arena& arena, const GemmParameters& parameter
           ceil_div(parameters.weight.shape[1] * parameters.weight.shape[3], config.tile_columns)),
       weights(arena.take(weight_bytes())),
       scale_and_shift(arena.take(2 * int64_t{padded_columns()} * size_of(accumulator_type(dtype)))),
-      claimed_tiles(arena.take<int>(1)) {}
+      claimed_tiles(arena.take<int>(1)),
+      is_scaled_or_shifted(parameters.scale || parameters.shift || parameters.batch_norm) {}
 
 void PackedParameters::pack(const Context& context, const GemmParameters& parameters) const {
   const ConstTensorView& weight = parameters.weight;
-  const FrozenBatchNorm norm = parameters.norm.value_or(FrozenBatchNorm{});
+  const FrozenBatchNorm norm = parameters.batch_norm.value_or(FrozenBatchNorm{});
   const Source source{{weight.data, weight.dtype},
                       weight.strides[0],
                       weight.strides[1],
@@ -104,8 +105,8 @@ void PackedParameters::pack(const Context& context, const GemmParameters& parame
                       static_cast<int>(weight.shape[1] * weight.shape[3]),
                       PerColumn(parameters.scale),
                       PerColumn(parameters.shift),
-                      PerColumn(norm.mean),
-                      PerColumn(norm.variance),
+                      PerColumn(norm.running_mean),
+                      PerColumn(norm.running_variance),
                       PerColumn(norm.weight),
                       PerColumn(norm.bias),
                       norm.epsilon};

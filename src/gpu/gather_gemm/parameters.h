@@ -1,13 +1,14 @@
 #pragma once
 
+#include <hotlayers/batch_norm.h>
 #include <hotlayers/context.h>
-#include <hotlayers/sparse_conv.h>
 #include <hotlayers/tensor.h>
 
 #include <optional>
 
 #include "core/workspace.h"
 #include "gpu/gather_gemm/config.h"
+#include "gpu/gather_gemm/operands.h"
 
 namespace hotlayers::gpu {
 
@@ -16,7 +17,7 @@ struct GemmParameters {
   /// [taps, groups, inputs of a group, outputs of a group].
   ConstTensorView weight;
   std::optional<ConstTensorView> scale, shift;
-  std::optional<FrozenBatchNorm> norm;
+  std::optional<FrozenBatchNorm> batch_norm;
 };
 
 /// The parameters as one config's kernel reads them: converted, padded with zeros, block-diagonal
@@ -29,6 +30,7 @@ struct PackedParameters {
   std::byte* weights;
   std::byte* scale_and_shift;
   int* claimed_tiles;
+  bool is_scaled_or_shifted;
 
   PackedParameters(Arena& arena, const GemmParameters& parameters, DType dtype,
                    const GemmConfig& config);
@@ -36,6 +38,17 @@ struct PackedParameters {
   constexpr int padded_columns() const { return column_tiles * config.tile_columns; }
   int64_t weight_bytes() const {
     return int64_t{column_tiles} * taps * steps_per_tap * config.step_weight_bytes();
+  }
+
+  GemmOperands operands(const AlignedRows& input) const {
+    return {input.data,    input.pitch(), input.row_bytes(), weights,
+            steps_per_tap, column_tiles,  claimed_tiles};
+  }
+
+  Epilogue complete(Epilogue epilogue) const {
+    if (is_scaled_or_shifted) epilogue.scale_and_shift = scale_and_shift;
+    epilogue.padded_columns = padded_columns();
+    return epilogue;
   }
 
   /// Also zeroes `claimed_tiles`.

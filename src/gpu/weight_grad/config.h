@@ -2,6 +2,7 @@
 
 #include <array>
 #include <compare>
+#include <cstdint>
 #include <ostream>
 
 namespace hotlayers::gpu {
@@ -34,6 +35,12 @@ struct WeightGradConfig {
   }
   constexpr int shared_bytes(int element_bytes) const {
     return stages * stage_bytes(element_bytes) + (hopper ? 1024 : 0);
+  }
+
+  /// Each tile gathers its share of both rows again, and a gather has a fixed cost. wgmma takes
+  /// three quarters of the time.
+  constexpr double cost(int64_t tiles) const {
+    return static_cast<double>(tiles) * (tile + 16) * (hopper ? 0.75 : 1);
   }
 };
 

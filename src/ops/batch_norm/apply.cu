@@ -108,11 +108,11 @@ void launch_map(const Context& context, const Step& step, const Args& args,
 
 }  // namespace
 
-void run_on_gpu(const Context& context, const BatchNormApplyArgs& args) {
+void run_cuda(const Context& context, const BatchNormApplyArgs& args) {
   launch_map(context, Normalize{}, args, args.residual, args.output, {});
 }
 
-void run_on_gpu(const Context& context, const BatchNormBackwardArgs& args) {
+void run_cuda(const Context& context, const BatchNormBackwardArgs& args) {
   const Differentiate step{args.grad_sums ? args.grad_sums->data : nullptr, Rows(args.rows)};
   launch_map(context, step, args, args.output_grad, args.input_grad, args.grad_sums);
 }

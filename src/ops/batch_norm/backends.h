@@ -6,19 +6,19 @@
 
 namespace hotlayers::batch_norm {
 
-void run_on_cpu(const BatchNormSumsArgs& args);
-void run_on_cpu(const BatchNormCoefficientsArgs& args);
-void run_on_cpu(const BatchNormApplyArgs& args);
-void run_on_cpu(const BatchNormGradSumsArgs& args);
-void run_on_cpu(const BatchNormBackwardArgs& args);
+void run_cpu(const BatchNormSumsArgs& args);
+void run_cpu(const BatchNormCoefficientsArgs& args);
+void run_cpu(const BatchNormApplyArgs& args);
+void run_cpu(const BatchNormGradSumsArgs& args);
+void run_cpu(const BatchNormBackwardArgs& args);
 
 /// For either of the steps that sum.
-size_t gpu_workspace(const Context& context, const ConstTensorView& input);
+size_t cuda_workspace(const Context& context, const ConstTensorView& input);
 
-void run_on_gpu(const Context& context, const BatchNormSumsArgs& args);
-void run_on_gpu(const Context& context, const BatchNormCoefficientsArgs& args);
-void run_on_gpu(const Context& context, const BatchNormApplyArgs& args);
-void run_on_gpu(const Context& context, const BatchNormGradSumsArgs& args);
-void run_on_gpu(const Context& context, const BatchNormBackwardArgs& args);
+void run_cuda(const Context& context, const BatchNormSumsArgs& args);
+void run_cuda(const Context& context, const BatchNormCoefficientsArgs& args);
+void run_cuda(const Context& context, const BatchNormApplyArgs& args);
+void run_cuda(const Context& context, const BatchNormGradSumsArgs& args);
+void run_cuda(const Context& context, const BatchNormBackwardArgs& args);
 
 }  // namespace hotlayers::batch_norm

@@ -9,7 +9,6 @@ namespace batch_norm {
 namespace {
 
 using OptionalView = std::optional<ConstTensorView>;
-using NamedViews = std::initializer_list<std::pair<const char*, OptionalView>>;
 
 constexpr int64_t kMaxChannels = 1 << 24;
 
@@ -29,10 +28,9 @@ void check_matrices(const Check& check, NamedViews read, const char* written_nam
     check.writable(written_name, *written);
   }
   for (const auto& [name, view] : read) {
-    if (!view) continue;
-    check.tensor(name, *view, input.shape, {input.dtype});
-    if (written) check.same_or_disjoint(written_name, *written, name, *view);
+    if (view) check.tensor(name, *view, input.shape, {input.dtype});
   }
+  check.apart({{written_name, written}}, read);
 }
 
 void check_vectors(const Check& check, NamedViews views, int64_t channels, bool written) {
@@ -43,13 +41,13 @@ void check_vectors(const Check& check, NamedViews views, int64_t channels, bool 
   }
 }
 
-void check_args(const Check& check, const BatchNormSumsArgs& args) {
+void check_arguments(const Check& check, const BatchNormSumsArgs& args) {
   check_matrices(check, {{"input", args.input}});
   check.tensor("sums", args.sums, {2, args.input.shape[1]}, {DType::kFloat64});
   check.writable("sums", args.sums);
 }
 
-void check_args(const Check& check, const BatchNormCoefficientsArgs& args) {
+void check_arguments(const Check& check, const BatchNormCoefficientsArgs& args) {
   check.tensor("coefficients", args.coefficients, {4, Check::kAny},
                {DType::kFloat32, DType::kFloat64});
   check.contiguous("coefficients", args.coefficients);
@@ -73,13 +71,13 @@ void check_args(const Check& check, const BatchNormCoefficientsArgs& args) {
              "there is no momentum, expected a count of batches");
 }
 
-void check_args(const Check& check, const BatchNormApplyArgs& args) {
+void check_arguments(const Check& check, const BatchNormApplyArgs& args) {
   check_matrices(check, {{"input", args.input}, {"residual", args.residual}}, "output",
                  args.output);
   check_table(check, "coefficients", args.coefficients, 4, args.input);
 }
 
-void check_args(const Check& check, const BatchNormGradSumsArgs& args) {
+void check_arguments(const Check& check, const BatchNormGradSumsArgs& args) {
   check_matrices(
       check, {{"input", args.input}, {"output_grad", args.output_grad}, {"output", args.output}},
       "residual_grad", args.residual_grad);
@@ -89,7 +87,7 @@ void check_args(const Check& check, const BatchNormGradSumsArgs& args) {
                 args.input.shape[1], true);
 }
 
-void check_args(const Check& check, const BatchNormBackwardArgs& args) {
+void check_arguments(const Check& check, const BatchNormBackwardArgs& args) {
   check_matrices(check, {{"input", args.input}, {"output_grad", args.output_grad}}, "input_grad",
                  args.input_grad);
   check_backward(check, args.input, args.coefficients, args.grad_sums, args.rows);
@@ -97,9 +95,9 @@ void check_args(const Check& check, const BatchNormBackwardArgs& args) {
 
 template <class Args>
 size_t workspace(const char* op, const Context& context, const Args& args) {
-  check_args(Check(op, context, Check::Purpose::kQuery), args);
+  check_arguments(Check(op, context, Check::Purpose::kQuery), args);
   if constexpr (kHasCuda) {
-    if (context.device.is_cuda()) return gpu_workspace(context, args.input);
+    if (context.device.is_cuda()) return cuda_workspace(context, args.input);
   }
   return 0;
 }
@@ -107,15 +105,15 @@ size_t workspace(const char* op, const Context& context, const Args& args) {
 template <class Args>
 void run(const char* op, const Context& context, const Args& args, size_t workspace_bytes = 0) {
   const Check check(op, context);
-  check_args(check, args);
+  check_arguments(check, args);
   check.workspace(context, workspace_bytes);
   if constexpr (kHasCuda) {
     if (context.device.is_cuda()) {
-      const gpu::OperatorScope scope(context, "hotlayers::batch_norm");
-      return run_on_gpu(context, args);
+      const gpu::OperatorScope scope(context, op);
+      return run_cuda(context, args);
     }
   }
-  run_on_cpu(args);
+  run_cpu(args);
 }
 
 }  // namespace

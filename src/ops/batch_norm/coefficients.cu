@@ -44,7 +44,7 @@ __global__ void find_coefficients(const __grid_constant__ Parameters p) {
 
 }  // namespace
 
-void run_on_gpu(const Context& context, const BatchNormCoefficientsArgs& args) {
+void run_cuda(const Context& context, const BatchNormCoefficientsArgs& args) {
   const Parameters parameters{Matrix<const double>(args.sums.value_or(ConstTensorView{})),
                               Rows(args.rows),
                               gpu::PerColumn(args.weight),

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <vector>
 
 #include "core/batch_norm_formulas.h"
@@ -8,8 +7,8 @@
 namespace hotlayers::batch_norm {
 namespace {
 
-using cpu::Accumulator;
-using cpu::DenseMatrix;
+using cpu::Accumulator, cpu::DenseMatrix;
+using cpu::fill, cpu::load_column, cpu::store_column;
 
 template <class Sum>
 std::vector<Channel<Sum>> channels_of(const ConstTensorView& coefficients) {
@@ -21,84 +20,38 @@ std::vector<Channel<Sum>> channels_of(const ConstTensorView& coefficients) {
   return channels;
 }
 
-/// Writes `element(row, column)` everywhere.
-template <class T, class Element>
-void fill(const Matrix<T>& result, const Element& element) {
-#pragma omp parallel for
-  for (int64_t row = 0; row < result.rows; ++row) {
-    for (int64_t column = 0; column < result.columns; ++column) {
-      result(row, column) = static_cast<T>(element(row, column));
-    }
-  }
-}
-
-/// Each column's sums of the pairs `terms(row, column)`, in an order that no thread count changes.
-template <class Terms>
-DenseMatrix<double> sum_rows(const Dims& shape, const Terms& terms) {
-  constexpr int64_t kChunkRows = 1024;
-  DenseMatrix<double> total = DenseMatrix<double>::Zero(2, shape[1]);
-#pragma omp parallel for ordered schedule(static, 1)
-  for (int64_t first = 0; first < shape[0]; first += kChunkRows) {
-    DenseMatrix<double> own = DenseMatrix<double>::Zero(2, shape[1]);
-    for (int64_t row = first; row < std::min(first + kChunkRows, shape[0]); ++row) {
-      for (int64_t column = 0; column < shape[1]; ++column) {
-        const std::pair<double, double> pair = terms(row, column);
-        own(0, column) += pair.first;
-        own(1, column) += pair.second;
-      }
-    }
-#pragma omp ordered
-    total += own;
-  }
-  return total;
-}
-
-double load(const std::optional<ConstTensorView>& vector, int64_t i, double otherwise) {
-  return vector ? cpu::load(*vector, i * vector->strides[0]) : otherwise;
-}
-
-void store(const std::optional<TensorView>& vector, int64_t i, double value) {
-  if (vector) cpu::store(*vector, i * vector->strides[0], value);
-}
-
 }  // namespace
 
-void run_on_cpu(const BatchNormSumsArgs& args) {
-  cpu::dispatch_float(args.input.dtype, [&]<class T>(T) {
-    const Matrix<const T> input(args.input);
-    const DenseMatrix<double> sums = sum_rows(args.input.shape, [&](int64_t row, int64_t column) {
-      const auto value = static_cast<double>(static_cast<Accumulator<T>>(input(row, column)));
-      return std::pair{value, value * value};
-    });
-    fill(Matrix<double>(args.sums), sums);
-  });
+void run_cpu(const BatchNormSumsArgs& args) {
+  fill(Matrix<double>(args.sums), cpu::column_sums(args.input, args.input.shape[0]));
 }
 
-void run_on_cpu(const BatchNormCoefficientsArgs& args) {
+void run_cpu(const BatchNormCoefficientsArgs& args) {
   const int64_t channels = args.coefficients.shape[1];
   const double rows = args.sums ? Rows(args.rows).get() : 0;
   const int64_t batches =
       args.sums && args.batches ? ++*static_cast<int64_t*>(args.batches->data) : 1;
   const double share = args.momentum.value_or(1 / static_cast<double>(batches));
   for (int64_t i = 0; i < channels; ++i) {
-    Statistics used{load(args.running_mean, i, 0), load(args.running_variance, i, 0)};
+    Statistics used{load_column(args.running_mean, i, 0), load_column(args.running_variance, i, 0)};
     if (args.sums) {
       const Matrix<const double> sums(*args.sums);
       const auto batch = Statistics::of(sums(0, i), sums(1, i), rows);
       const Statistics running = rows > 0 ? used.blend(batch, rows, share) : used;
-      store(args.running_mean, i, running.mean);
-      store(args.running_variance, i, running.variance);
+      store_column(args.running_mean, i, running.mean);
+      store_column(args.running_variance, i, running.variance);
       used = batch;
     }
     cpu::dispatch_float(args.coefficients.dtype, [&]<class T>(T) {
       using Sum = Accumulator<T>;
-      Channel<Sum>::of(used, load(args.weight, i, 1), load(args.bias, i, 0), args.epsilon)
+      Channel<Sum>::of(used, load_column(args.weight, i, 1), load_column(args.bias, i, 0),
+                       args.epsilon)
           .store(static_cast<Sum*>(args.coefficients.data) + i, channels);
     });
   }
 }
 
-void run_on_cpu(const BatchNormApplyArgs& args) {
+void run_cpu(const BatchNormApplyArgs& args) {
   cpu::dispatch_float(args.input.dtype, [&]<class T>(T) {
     using Sum = Accumulator<T>;
     const auto channels = channels_of<Sum>(args.coefficients);
@@ -112,7 +65,7 @@ void run_on_cpu(const BatchNormApplyArgs& args) {
   });
 }
 
-void run_on_cpu(const BatchNormGradSumsArgs& args) {
+void run_cpu(const BatchNormGradSumsArgs& args) {
   cpu::dispatch_float(args.input.dtype, [&]<class T>(T) {
     using Sum = Accumulator<T>;
     const auto channels = channels_of<Sum>(args.coefficients);
@@ -120,26 +73,27 @@ void run_on_cpu(const BatchNormGradSumsArgs& args) {
     const Matrix<const T> output_grad(args.output_grad);
     const std::optional<Matrix<const T>> output(args.output);
     const std::optional<Matrix<T>> residual_grad(args.residual_grad);
-    const DenseMatrix<double> sums = sum_rows(args.input.shape, [&](int64_t row, int64_t column) {
-      const Channel<Sum>& channel = channels[column];
-      const auto value = static_cast<Sum>(input(row, column));
-      auto gradient = static_cast<Sum>(output_grad(row, column));
-      if (args.relu) {
-        gradient = through_relu(
-            gradient, output ? static_cast<Sum>((*output)(row, column)) : channel.normalize(value));
-      }
-      if (residual_grad) (*residual_grad)(row, column) = static_cast<T>(gradient);
-      return std::pair{gradient, gradient * (value - channel.mean) * channel.inverse_deviation};
-    });
+    const DenseMatrix<double> sums =
+        cpu::sum_rows(args.input.shape, [&](int64_t row, int64_t column) {
+          const Channel<Sum>& channel = channels[column];
+          const auto value = static_cast<Sum>(input(row, column));
+          auto gradient = static_cast<Sum>(output_grad(row, column));
+          if (args.relu) {
+            gradient = through_relu(gradient, output ? static_cast<Sum>((*output)(row, column))
+                                                     : channel.normalize(value));
+          }
+          if (residual_grad) (*residual_grad)(row, column) = static_cast<T>(gradient);
+          return std::pair{gradient, gradient * (value - channel.mean) * channel.inverse_deviation};
+        });
     fill(Matrix<Sum>(args.grad_sums), sums);
     for (int64_t i = 0; i < sums.cols(); ++i) {
-      store(args.bias_grad, i, sums(0, i));
-      store(args.weight_grad, i, sums(1, i));
+      store_column(args.bias_grad, i, sums(0, i));
+      store_column(args.weight_grad, i, sums(1, i));
     }
   });
 }
 
-void run_on_cpu(const BatchNormBackwardArgs& args) {
+void run_cpu(const BatchNormBackwardArgs& args) {
   cpu::dispatch_float(args.input.dtype, [&]<class T>(T) {
     using Sum = Accumulator<T>;
     const Matrix<const T> input(args.input);

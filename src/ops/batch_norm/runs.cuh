@@ -15,9 +15,7 @@ using OptionalView = std::optional<ConstTensorView>;
 /// Its data is null if there is no view.
 template <class T>
 Matrix<T> matrix_of(const OptionalView& view) {
-  const ConstTensorView shown = view.value_or(ConstTensorView{});
-  return Matrix<T>(TensorView(const_cast<void*>(shown.data), shown.dtype, shown.device, shown.shape,
-                              shown.strides));
+  return Matrix<T>(as_writable(view.value_or(ConstTensorView{})));
 }
 
 /// A thread's channels, which it keeps from row to row: 16 bytes of them, or else one.

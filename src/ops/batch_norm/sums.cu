@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(gpu::AddShares::kThreads)
     add_gradients(const gpu::Vector<Sum, 2>* partials, int shares, Matrix<Sum> sums,
                   gpu::PerColumn bias_grad, gpu::PerColumn weight_grad) {
   gpu::await_earlier_kernels();
-  gpu::AddShares::run<Sum>(
+  gpu::AddShares::run<Sum, 2>(
       shares, sums.columns,
       [&](int64_t share, int column) { return partials[share * sums.columns + column]; },
       [&](int which, int column, Sum total) {
@@ -175,13 +175,13 @@ gpu::PartialMoments take_partials(Arena& arena, const Context& context,
 
 }  // namespace
 
-size_t gpu_workspace(const Context& context, const ConstTensorView& input) {
+size_t cuda_workspace(const Context& context, const ConstTensorView& input) {
   Arena arena;
   take_partials(arena, context, input);
   return arena.bytes_needed();
 }
 
-void run_on_gpu(const Context& context, const BatchNormSumsArgs& args) {
+void run_cuda(const Context& context, const BatchNormSumsArgs& args) {
   Arena arena(context.workspace);
   gpu::PartialMoments partials = take_partials(arena, context, args.input);
   dispatch_run({args.input}, [&]<class Run>() {
@@ -194,7 +194,7 @@ void run_on_gpu(const Context& context, const BatchNormSumsArgs& args) {
   gpu::finish_column_sums(context, partials, args.sums);
 }
 
-void run_on_gpu(const Context& context, const BatchNormGradSumsArgs& args) {
+void run_cuda(const Context& context, const BatchNormGradSumsArgs& args) {
   Arena arena(context.workspace);
   void* memory = take_partials(arena, context, args.input).moments;
   dispatch_run({args.input, args.output_grad, args.output, args.residual_grad, args.coefficients},

@@ -5,14 +5,14 @@
 
 namespace hotlayers::conv {
 
-void run_on_cpu(const ConvTask& task);
-void run_on_cpu(const WeightGradTask& task);
+void run_cpu(const ConvTask& task);
+void run_cpu(const WeightGradTask& task);
 
-size_t gpu_workspace(const ConvTask& task, const ConvPlan& plan);
-size_t gpu_workspace(const WeightGradTask& task, const WeightGradPlan& plan);
-size_t gpu_workspace(const PointwiseTask& task, const PointwisePlan& plan);
-void run_on_gpu(const Context& context, const PointwiseTask& task, const PointwisePlan& plan);
-void run_on_gpu(const Context& context, const ConvTask& task, const ConvPlan& plan);
-void run_on_gpu(const Context& context, const WeightGradTask& task, const WeightGradPlan& plan);
+size_t cuda_workspace(const ConvTask& task, const ConvPlan& plan);
+size_t cuda_workspace(const WeightGradTask& task, const WeightGradPlan& plan);
+size_t cuda_workspace(const PointwiseTask& task, const PointwisePlan& plan);
+void run_cuda(const Context& context, const PointwiseTask& task, const PointwisePlan& plan);
+void run_cuda(const Context& context, const ConvTask& task, const ConvPlan& plan);
+void run_cuda(const Context& context, const WeightGradTask& task, const WeightGradPlan& plan);
 
 }  // namespace hotlayers::conv

@@ -95,20 +95,9 @@ Problem check_layer(const Check& check, const Args& args) {
 
 ConvTask forward_task(const Check& check, const Conv2dArgs& args) {
   const Problem problem = check_layer(check, args);
-  check.tensor("output", args.output, output_shape(problem), {problem.dtype});
-  check.writable("output", args.output);
+  check.epilogue(args, output_shape(problem), problem.dtype);
   check.disjoint("output", args.output, "input", args.input);
   check.disjoint("output", args.output, "weight", args.weight);
-  if (args.scale) check.floats("scale", *args.scale, {problem.outputs});
-  if (args.shift) check.floats("shift (the bias)", *args.shift, {problem.outputs});
-  if (args.residual) {
-    check.tensor("residual", *args.residual, args.output.shape, {problem.dtype});
-    check.same_or_disjoint("output", args.output, "residual", *args.residual);
-  }
-  if (args.sums) {
-    check.tensor("sums", *args.sums, {2, problem.outputs}, {DType::kFloat64});
-    check.writable("sums", *args.sums);
-  }
   return {problem, args};
 }
 
@@ -133,7 +122,7 @@ auto plan_of(const Context& context, const Task& task) {
 template <class Task>
 size_t workspace([[maybe_unused]] const Context& context, [[maybe_unused]] const Task& task) {
   if constexpr (kHasCuda) {
-    if (context.device.is_cuda()) return gpu_workspace(task, plan_of(context, task));
+    if (context.device.is_cuda()) return cuda_workspace(task, plan_of(context, task));
   }
   return 0;
 }
@@ -144,10 +133,10 @@ void run([[maybe_unused]] const Context& context, [[maybe_unused]] const char* r
   if constexpr (kHasCuda) {
     if (context.device.is_cuda()) {
       const gpu::OperatorScope scope(context, range);
-      return run_on_gpu(context, task, plan_of(context, task));
+      return run_cuda(context, task, plan_of(context, task));
     }
   }
-  run_on_cpu(task);
+  run_cpu(task);
 }
 
 /// A checked backward pass: one kernel for all of it if there is one, and otherwise the norm's step
@@ -158,7 +147,7 @@ class Backward {
       : context_(context), args_(args), problem_(check_layer(check, args)) {
     problem_.pass = Pass::kWeightGrad;
     check.tensor("output_grad", args.output_grad, output_shape(problem_), {problem_.dtype});
-    if (args.norm) check_norm(check, *args.norm);
+    if (args.batch_norm) check_norm(check, *args.batch_norm);
     if (args.input_grad) {
       check.tensor("input_grad", *args.input_grad, args.input.shape, {problem_.dtype});
       check_result(check, "input_grad", *args.input_grad);
@@ -178,10 +167,10 @@ class Backward {
 
   size_t workspace() const {
     if constexpr (kHasCuda) {
-      if (pointwise_) return gpu_workspace(pointwise_->first, pointwise_->second);
+      if (pointwise_) return cuda_workspace(pointwise_->first, pointwise_->second);
     }
     size_t shared = 0;
-    for_each_task(args_.norm ? norm_grad(nullptr) : args_.output_grad,
+    for_each_task(args_.batch_norm ? norm_grad(nullptr) : args_.output_grad,
                   [&](const char*, const auto& task) {
                     shared = std::max(shared, conv::workspace(context_, task));
                   });
@@ -191,17 +180,17 @@ class Backward {
   void run() const {
     if constexpr (kHasCuda) {
       if (pointwise_) {
-        const gpu::OperatorScope scope(context_, "hotlayers::conv2d_backward");
-        return run_on_gpu(context_, pointwise_->first, pointwise_->second);
+        const gpu::OperatorScope scope(context_, "conv2d_backward");
+        return run_cuda(context_, pointwise_->first, pointwise_->second);
       }
     }
     ConstTensorView output_grad = args_.output_grad;
     Context rest = context_;
-    if (const auto& norm = args_.norm) {
+    if (const auto& norm = args_.batch_norm) {
       const TensorView result = norm_grad(Arena(context_.workspace).take(0));
-      batch_norm_backward(context_,
-                          {as_matrix(norm->input), norm->coefficients, as_matrix(output_grad),
-                           as_matrix(result), norm->relu, norm->grad_sums, norm->rows});
+      batch_norm_backward(
+          context_, {as_matrix(norm->input), norm->coefficients, as_matrix(output_grad), norm->relu,
+                     norm->grad_sums, norm->rows, as_matrix(result)});
       output_grad = result;
       rest.workspace = rest.workspace.subspan(norm_bytes());
     }
@@ -210,7 +199,7 @@ class Backward {
   }
 
  private:
-  void check_norm(const Check& check, const Conv2dNorm& norm) const {
+  void check_norm(const Check& check, const Conv2dBatchNorm& norm) const {
     check.tensor("the norm's input", norm.input, output_shape(problem_), {problem_.dtype});
     check.contiguous("the norm's input", norm.input);
     check.contiguous("output_grad", args_.output_grad);
@@ -223,7 +212,7 @@ class Backward {
     check.disjoint(name, view, "input", args_.input);
     check.disjoint(name, view, "weight", args_.weight);
     check.disjoint(name, view, "output_grad", args_.output_grad);
-    if (args_.norm) check.disjoint(name, view, "the norm's input", args_.norm->input);
+    if (args_.batch_norm) check.disjoint(name, view, "the norm's input", args_.batch_norm->input);
   }
 
   template <class Void>
@@ -237,7 +226,7 @@ class Backward {
 
   size_t norm_bytes() const {
     Arena arena;
-    if (args_.norm)
+    if (args_.batch_norm)
       arena.take(int64_t{problem_.output_pixels()} * problem_.outputs * size_of(problem_.dtype));
     return arena.bytes_needed();
   }
@@ -248,10 +237,10 @@ class Backward {
       ConvTask task{problem_, {output_grad, args_.weight, *args_.input_grad, args_.options}};
       task.problem.pass = Pass::kInputGrad;
       if (args_.accumulate) task.args.residual = *args_.input_grad;
-      body("hotlayers::conv2d_backward (input)", task);
+      body("conv2d_backward (input)", task);
     }
     if (args_.weight_grad) {
-      body("hotlayers::conv2d_backward (weight)",
+      body("conv2d_backward (weight)",
            WeightGradTask{problem_, args_.input, output_grad, args_.prologue, *args_.weight_grad});
     }
   }
@@ -278,7 +267,7 @@ void conv2d(const Context& context, const Conv2dArgs& args) {
   const Check check("conv2d", context);
   const conv::ConvTask task = conv::forward_task(check, args);
   check.workspace(context, conv::workspace(context, task));
-  conv::run(context, "hotlayers::conv2d", task);
+  conv::run(context, "conv2d", task);
 }
 
 size_t conv2d_backward_workspace(const Context& context, const Conv2dBackwardArgs& args) {

@@ -13,8 +13,7 @@ using cpu::DenseMatrix;
 /// Work is cut by fixed sizes, so that results do not depend on the number of threads.
 constexpr int kTileSlots = 128;
 
-template <class Sum>
-using Row = Eigen::Array<Sum, 1, Eigen::Dynamic>;
+using cpu::Row;
 
 /// Reads and writes whole pixels as `Sum`s, so that only these loops are compiled for every type.
 template <class Sum>
@@ -88,8 +87,8 @@ class Convolution {
         group_sources_(source_.channels() / args_.options.groups),
         group_targets_(target_.channels() / args_.options.groups),
         weights_(walk_.taps() * group_sources_, target_.channels()),
-        scale_(per_channel(args_.scale, 1)),
-        shift_(per_channel(args_.shift, 0)) {
+        scale_(cpu::load_columns<Sum>(args_.scale, target_.channels(), 1)),
+        shift_(cpu::load_columns<Sum>(args_.shift, target_.channels(), 0)) {
     cpu::dispatch_float(task.problem.dtype, [&]<class T>(T) {
 #pragma omp parallel for
       for (int64_t row = 0; row < weights_.rows(); ++row) {
@@ -124,18 +123,10 @@ class Convolution {
 #pragma omp ordered
       sums += own;
     }
-    if (!args_.sums) return;
-    const Matrix<double> to(*args_.sums);
-    for (int64_t i = 0; i < sums.size(); ++i) to(i % 2, i / 2) = sums(i % 2, i / 2);
+    if (args_.sums) cpu::fill(Matrix<double>(*args_.sums), sums);
   }
 
  private:
-  Row<Sum> per_channel(const std::optional<ConstTensorView>& view, Sum otherwise) const {
-    return Row<Sum>::NullaryExpr(target_.channels(), [&](Eigen::Index i) {
-      return view ? static_cast<Sum>(cpu::load(*view, i * view->strides[0])) : otherwise;
-    });
-  }
-
   DenseMatrix<Sum> multiply(int first, Walk::Pair phase) const {
     DenseMatrix<Sum> results =
         DenseMatrix<Sum>::Zero(std::min(kTileSlots, walk_.slots() - first), target_.channels());
@@ -201,12 +192,12 @@ DenseMatrix<double> tap_gradient(const WeightGradTask& task, int tap, int64_t be
 
 }  // namespace
 
-void run_on_cpu(const ConvTask& task) {
+void run_cpu(const ConvTask& task) {
   if (task.problem.dtype == DType::kFloat64) return Convolution<double>(task).run();
   Convolution<float>(task).run();
 }
 
-void run_on_cpu(const WeightGradTask& task) {
+void run_cpu(const WeightGradTask& task) {
   constexpr int kLeastTasks = 32;
   const int64_t slots = task.problem.output_pixels();
   const int taps = task.problem.taps();

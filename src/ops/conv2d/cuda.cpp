@@ -25,7 +25,7 @@ ConvBuffers::ConvBuffers(Arena& arena, const ConvTask& task, const ConvPlan& pla
   const Problem& problem = plan.problem;
   if (task.args.residual) residual.emplace(arena, *task.args.residual);
   int shares = plan.pixel_blocks;
-  int columns = target.channels();
+  int columns = target.columns;
   if (const auto* config = std::get_if<gpu::GemmConfig>(&plan.config)) {
     columns = packed.emplace(arena, parameters, problem.dtype, *config).padded_columns();
     shares = ceil_div(problem.output_pixels(), config->tile_rows) * config->warps_per_tile();
@@ -34,13 +34,7 @@ ConvBuffers::ConvBuffers(Arena& arena, const ConvTask& task, const ConvPlan& pla
 }
 
 gpu::Epilogue ConvBuffers::epilogue(const ConvTask& task) const {
-  return {.output = target.data(),
-          .residual = residual ? residual->data() : nullptr,
-          .output_stride = target.stride(),
-          .residual_stride = residual ? residual->stride() : 0,
-          .columns = target.channels(),
-          .partials = partials,
-          .relu = task.args.relu};
+  return gpu::Epilogue::of(target, residual ? &*residual : nullptr, partials, task.args.relu);
 }
 
 WeightGradBuffers::WeightGradBuffers(Arena& arena, const WeightGradTask& task,
@@ -57,22 +51,22 @@ PointwiseBuffers::PointwiseBuffers(Arena& arena, const PointwiseTask& task,
       input_grad(arena, task.input_grad),
       weight(arena, task.args.weight, task.problem),
       partials(arena.take<float>(plan.split.partial_offset(plan.split.blocks(), 1))) {
-  if (task.args.norm) output.emplace(arena, task.args.norm->input);
+  if (task.args.batch_norm) output.emplace(arena, task.args.batch_norm->input);
 }
 
-size_t gpu_workspace(const PointwiseTask& task, const PointwisePlan& plan) {
+size_t cuda_workspace(const PointwiseTask& task, const PointwisePlan& plan) {
   return measure<PointwiseBuffers>(task, plan);
 }
 
-size_t gpu_workspace(const ConvTask& task, const ConvPlan& plan) {
+size_t cuda_workspace(const ConvTask& task, const ConvPlan& plan) {
   return measure<ConvBuffers>(task, plan);
 }
 
-size_t gpu_workspace(const WeightGradTask& task, const WeightGradPlan& plan) {
+size_t cuda_workspace(const WeightGradTask& task, const WeightGradPlan& plan) {
   return measure<WeightGradBuffers>(task, plan);
 }
 
-void run_on_gpu(const Context& context, const ConvTask& task, const ConvPlan& plan) {
+void run_cuda(const Context& context, const ConvTask& task, const ConvPlan& plan) {
   Arena arena(context.workspace);
   const ConvBuffers buffers(arena, task, plan);
   if (task.problem.images > 0) {
@@ -89,7 +83,7 @@ void run_on_gpu(const Context& context, const ConvTask& task, const ConvPlan& pl
   if (task.args.sums) gpu::finish_column_sums(context, buffers.partials, *task.args.sums);
 }
 
-void run_on_gpu(const Context& context, const WeightGradTask& task, const WeightGradPlan& plan) {
+void run_cuda(const Context& context, const WeightGradTask& task, const WeightGradPlan& plan) {
   Arena arena(context.workspace);
   const WeightGradBuffers buffers(arena, task, plan);
   buffers.input.load(context);
@@ -102,7 +96,7 @@ void run_on_gpu(const Context& context, const WeightGradTask& task, const Weight
   add_partials(context, task.weight_grad, task.problem, plan.split, buffers.partials);
 }
 
-void run_on_gpu(const Context& context, const PointwiseTask& task, const PointwisePlan& plan) {
+void run_cuda(const Context& context, const PointwiseTask& task, const PointwisePlan& plan) {
   Arena arena(context.workspace);
   const PointwiseBuffers buffers(arena, task, plan);
   buffers.input.load(context);

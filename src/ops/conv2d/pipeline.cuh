@@ -1,12 +1,13 @@
 #pragma once
 
+#include <cute/arch/copy_sm90.hpp>
+
 #include "gpu/barrier.cuh"
 #include "gpu/prologue.cuh"
 #include "gpu/runtime.cuh"
 #include "gpu/tensor_map.cuh"
 #include "gpu/wgmma.cuh"
 #include "ops/conv2d/launches.h"
-#include "ops/conv2d/products.cuh"
 
 // The ring of stages that the sm_90 kernels share. One thread orders the copies into a stage, some
 // warps may transform it there, and the consumers only multiply.
@@ -132,6 +133,24 @@ __device__ inline std::byte* aligned_shared_memory() {
 template <class Body>
 void dispatch_half(DType dtype, const Body& body) {
   dtype == DType::kFloat16 ? body(__half{}) : body(__nv_bfloat16{});
+}
+
+/// Rounds sums[64 channels][pixel] into rows[pixel][unit of 8 channels ^ pixel % 8]. Each stmatrix
+/// transposes 16 channels by 16 pixels.
+template <class T, int kTiles, int kRowUnits>
+__device__ __forceinline__ void write_transposed(const float (&sums)[kTiles][4],
+                                                 uint4 (*rows)[kRowUnits], int first_unit) {
+  const int lane = gpu::lane_index();
+  const int unit =
+      first_unit + threadIdx.x / gpu::kWarpSize % gpu::kWarpgroupWarps * 2 + lane / 8 % 2;
+  uint4* mine = &rows[lane / 16 * 8 + lane % 8][unit ^ lane % 8];
+#pragma unroll
+  for (int i = 0; i < kTiles; i += 2) {
+    cute::SM90_U16x8_STSM_T::copy(
+        gpu::pack<T>(sums[i][0], sums[i][1]), gpu::pack<T>(sums[i][2], sums[i][3]),
+        gpu::pack<T>(sums[i + 1][0], sums[i + 1][1]), gpu::pack<T>(sums[i + 1][2], sums[i + 1][3]),
+        *reinterpret_cast<cute::uint128_t*>(mine + i * 8 * kRowUnits));
+  }
 }
 
 }  // namespace hotlayers::conv

@@ -4,6 +4,7 @@
 // one moves it twice, because the convolution's output gradient never leaves the chip.
 
 #include "core/batch_norm_formulas.h"
+#include "gpu/weight_grad/panel_product.cuh"
 #include "ops/conv2d/pipeline.cuh"
 
 namespace hotlayers::conv {
@@ -181,7 +182,7 @@ class PointwiseBackward {
       shared_.ring.transformed[turn.stage].wait(turn.round);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        add_pixels<T, kPixels>(
+        gpu::add_pairs<T, kPixels>(
             sums[part], gpu::shared_address(stage.input),
             gpu::shared_address(stage.output_grad[first_output(part) / kPanelColumns]));
       }
@@ -196,7 +197,8 @@ class PointwiseBackward {
         p_.partials + (first_input_ * shares_ + share_ * kConfig.inputs) * kConfig.outputs;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      store_partial_sums(sums[part], tile + first_output(part) * kConfig.inputs, kConfig.inputs);
+      gpu::store_partial_sums(sums[part], tile + first_output(part) * kConfig.inputs,
+                              kConfig.inputs);
     }
   }
 
@@ -280,7 +282,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 void launch_hopper(const Context& context, const PointwiseTask& task, const PointwisePlan& plan,
                    const PointwiseBuffers& buffers) {
   const PointwiseConfig& config = plan.config;
-  const std::optional<Conv2dNorm>& norm = task.args.norm;
+  const std::optional<Conv2dBatchNorm>& norm = task.args.batch_norm;
   const auto rows_of = [&](const AlignedImages& images) {
     return gpu::MatrixMap(images.as_matrix(), config.step_pixels);
   };

@@ -67,24 +67,13 @@ void launch_portable(const Context& context, const ConvTask& task, const ConvPla
   const Walk walk(plan.problem);
   const WalkRows rows{walk, Divisor(round_up(walk.slots(), config.tile_rows)),
                       buffers.source.prologue()};
-  const int element_bytes = size_of(packed.dtype);
-  const GemmOperands operands{.input = static_cast<const std::byte*>(buffers.source.data()),
-                              .input_pitch = buffers.source.stride() * element_bytes,
-                              .input_bytes = buffers.source.channels() * element_bytes,
-                              .weights = packed.weights,
-                              .steps_per_tap = packed.steps_per_tap,
-                              .column_tiles = packed.column_tiles};
-  Epilogue epilogue = buffers.epilogue(task);
-  if (task.args.scale || task.args.shift) epilogue.scale_and_shift = packed.scale_and_shift;
-  epilogue.padded_columns = packed.padded_columns();
-
   const dim3 grid(rows.count() / config.tile_rows * packed.column_tiles);
   dispatch_math(packed.dtype, context.allow_tf32, [&]<class Math>(Math) {
     dispatch_shape<GemmConfig::Kernel::kStreamed, typename Math::Element>(
         config, [&]<class Shape>(Shape) {
           launch(streamed_gather_gemm<Math, Shape, WalkRows>,
                  {grid, Shape::kThreads, static_cast<int>(config.shared_bytes(0)), context.stream},
-                 rows, operands, epilogue);
+                 rows, packed.operands(buffers.source), packed.complete(buffers.epilogue(task)));
         });
   });
 }

@@ -7,23 +7,28 @@ namespace {
 
 using gpu::kColumnMultiple;
 
-bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
+Dims folded_shape(const Dims& shape, const std::optional<Fold>& fold) {
+  return fold ? Dims{shape[0], fold->y.output, fold->x.output, Fold::kChannels} : shape;
+}
 
-/// The one stride from pixel to pixel, if the kernels can use it.
-std::optional<int64_t> pixel_stride(const ConstTensorView& images) {
-  int64_t stride = images.shape[3];
+gpu::AlignedRows pixel_rows(Arena& arena, const ConstTensorView& images,
+                            const std::optional<Conv2dPrologue>& prologue,
+                            const std::optional<Fold>& fold) {
+  const Dims shape = folded_shape(images.shape, fold);
+  bool must_copy =
+      fold || (prologue && !(is_aligned(prologue->scale.data) && is_aligned(prologue->shift.data)));
+  int64_t stride = shape[3];
   int64_t pixels = 1;
   for (int axis = 2; axis >= 0; --axis) {
-    if (images.shape[axis] == 1) continue;
+    if (shape[axis] == 1) continue;
     if (pixels == 1) stride = images.strides[axis];
-    if (images.strides[axis] != stride * pixels) return {};
-    pixels *= images.shape[axis];
+    must_copy |= images.strides[axis] != stride * pixels;
+    pixels *= shape[axis];
   }
-  const int64_t pitch = stride * size_of(images.dtype);
-  const bool fits = is_aligned(images.data) && images.strides[3] == 1 &&
-                    images.shape[3] % kColumnMultiple == 0 && stride >= images.shape[3] &&
-                    pitch % 16 == 0 && pitch <= kInt32Max;
-  return fits ? std::optional(stride) : std::nullopt;
+  return {
+      arena,
+      {images.data, images.dtype, images.device, {pixels, shape[3]}, {stride, images.strides[3]}},
+      must_copy};
 }
 
 /// A thread moves one run of a pixel's channels in the stand-in.
@@ -145,33 +150,37 @@ __global__ void copy_weight(const Given* given, const __grid_constant__ WeightLa
 AlignedImages::AlignedImages(Arena& arena, const ConstTensorView& given,
                              const std::optional<Conv2dPrologue>& prologue,
                              const std::optional<Fold>& fold)
-    : given_(given), fold_(fold) {
+    : AlignedRows(pixel_rows(arena, given, prologue, fold)), given_(given), fold_(fold) {
   if (prologue) {
     prologue_ = {prologue->scale.data, prologue->shift.data, static_cast<int>(given.shape[3])};
   }
-  const auto stride = pixel_stride(given);
-  is_stand_in_ = fold || !stride || !is_aligned(prologue_.scale) || !is_aligned(prologue_.shift);
-  Dims shape = given.shape;
-  if (!is_stand_in_) {
-    view_ = {const_cast<void*>(given.data),
-             given.dtype,
-             given.device,
-             shape,
-             {shape[1] * shape[2] * *stride, shape[2] * *stride, *stride, 1}};
-    return;
-  }
-  if (fold) shape = {shape[0], fold->y.output, fold->x.output, Fold::kChannels};
-  shape[3] = round_up(shape[3], kColumnMultiple);
-  view_ = {nullptr, given.dtype, given.device, shape};
-  view_.data = arena.take(shape[0] * view_.strides[0] * size_of(given.dtype));
+}
+
+TensorView AlignedImages::view() const {
+  Dims shape = folded_shape(given_.shape, fold_);
+  shape[3] = columns;
+  return {data,
+          given_.dtype,
+          given_.device,
+          shape,
+          {shape[1] * shape[2] * stride, shape[2] * stride, stride, 1}};
+}
+
+TensorView AlignedImages::as_matrix() const {
+  const Dims shape = folded_shape(given_.shape, fold_);
+  return {data,
+          given_.dtype,
+          given_.device,
+          {shape[0] * shape[1] * shape[2], 1, columns},
+          {stride, stride, 1}};
 }
 
 void AlignedImages::load(const Context& context) const {
-  if (is_stand_in_) launch_copy<true>(context, view_.dtype, {given_, view_, fold_, prologue_});
+  if (is_stand_in) launch_copy<true>(context, given_.dtype, {given_, view(), fold_, prologue_});
 }
 
 void AlignedImages::store(const Context& context) const {
-  if (is_stand_in_) launch_copy<false>(context, view_.dtype, {given_, view_, {}, {}});
+  if (is_stand_in) launch_copy<false>(context, given_.dtype, {given_, view(), {}, {}});
 }
 
 WeightLayout::WeightLayout(const ConstTensorView& weight, const Problem& problem)
@@ -195,12 +204,8 @@ AlignedWeight::AlignedWeight(Arena& arena, const ConstTensorView& given, const P
   const Problem seen = folded(problem);
   const Dims shape{round_up(seen.outputs, kColumnMultiple), seen.taps(),
                    round_up(seen.inputs, kColumnMultiple)};
-  const Dims packed = contiguous_strides(given.shape);
-  is_stand_in_ = given.dtype != problem.dtype || !is_aligned(given.data) ||
+  is_stand_in_ = given.dtype != problem.dtype || !is_aligned(given.data) || !is_contiguous(given) ||
                  shape != Dims{given.shape[0], problem.taps(), given.shape[3]};
-  for (int axis = 0; axis < 4; ++axis) {
-    is_stand_in_ |= given.shape[axis] > 1 && given.strides[axis] != packed[axis];
-  }
   view_ = {const_cast<void*>(given.data), problem.dtype, given.device, shape};
   if (is_stand_in_) view_.data = arena.take(shape[0] * view_.strides[0] * size_of(view_.dtype));
 }

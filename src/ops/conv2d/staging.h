@@ -5,13 +5,11 @@
 #include "gpu/gather_gemm/operands.h"
 #include "ops/conv2d/fold.h"
 
-// Tensors as the kernels need them: the caller's own memory where that will do, and otherwise a
-// stand-in in the workspace. So odd cases cost a copy, not a kernel each.
-
 namespace hotlayers::conv {
 
-/// Images whose pixels are the rows of an aligned matrix.
-class AlignedImages {
+/// Images, whose pixels are the rows. On its way into a stand-in, an input is folded and its
+/// prologue applied.
+class AlignedImages : public gpu::AlignedRows {
  public:
   AlignedImages(Arena& arena, const ConstTensorView& given,
                 const std::optional<Conv2dPrologue>& prologue = {},
@@ -21,25 +19,16 @@ class AlignedImages {
   void load(const Context& context) const;
   void store(const Context& context) const;
 
-  void* data() const { return view_.data; }
-  const TensorView& view() const { return view_; }
+  TensorView view() const;
   /// [pixels, 1, channels]
-  TensorView as_matrix() const {
-    const int64_t pixels = view_.shape[0] * view_.shape[1] * view_.shape[2];
-    return {data(), view_.dtype, view_.device, {pixels, 1, channels()}, {stride(), stride(), 1}};
-  }
-  int channels() const { return static_cast<int>(view_.shape[3]); }
-  /// From pixel to pixel, in elements.
-  int stride() const { return static_cast<int>(view_.strides[2]); }
-  /// Nothing, if `load` has applied it on its way.
-  gpu::Prologue prologue() const { return is_stand_in_ ? gpu::Prologue{} : prologue_; }
+  TensorView as_matrix() const;
+  /// What is left for the kernel to apply.
+  gpu::Prologue prologue() const { return is_stand_in ? gpu::Prologue{} : prologue_; }
 
  private:
   ConstTensorView given_;
   gpu::Prologue prologue_;
   std::optional<Fold> fold_;
-  bool is_stand_in_;
-  TensorView view_;
 };
 
 /// Finds the caller's weight in the kernels': [output][tap][column], padded with zeros, perhaps
@@ -89,7 +78,7 @@ class WeightLayout {
   bool has_runs_;
 };
 
-/// A contiguous [outputs, taps, columns] in the data's type.
+/// A contiguous [outputs, taps, columns] in the data's type: the caller's own, or a stand-in.
 class AlignedWeight {
  public:
   AlignedWeight(Arena& arena, const ConstTensorView& given, const Problem& problem);

@@ -32,18 +32,15 @@ Rank rank(const ConvPlan& plan, const DeviceFacts& device) {
     return {false, product_cycles(config->channels, config->pixels, 1) * waves *
                        ceil_div(ceil_div(slots, config->pixels), plan.pixel_blocks)};
   }
-  const auto& config = std::get<GemmConfig>(plan.config);
-  const double tiles = static_cast<double>(ceil_div(slots, config.tile_rows)) *
-                       ceil_div(problem.target_channels(), config.tile_columns);
-  const int steps = ceil_div(problem.source_channels() * size_of(problem.dtype), config.step_bytes);
-  return {true, std::max(1.0, 0.2 * tiles / device.multiprocessors) * steps *
-                    (config.step_bytes + 128) * (config.tile_columns + 64)};
+  const int source_bytes = problem.source_channels() * size_of(problem.dtype);
+  return {true, std::get<GemmConfig>(plan.config)
+                    .cost(slots, source_bytes, problem.target_channels(), device.multiprocessors)};
 }
 
 Rank rank(const WeightGradPlan& plan, const DeviceFacts& device) {
   const GradSplit& split = plan.split;
   const auto* config = std::get_if<HopperGradConfig>(&plan.config);
-  if (config == nullptr) return {true, split.tiles() * (split.tile_inputs + 16.0)};
+  if (config == nullptr) return {true, std::get<WeightGradConfig>(plan.config).cost(split.tiles())};
   // Partial sums are written, and read again, at about 16 bytes a cycle.
   const double partials = static_cast<double>(split.partial_offset(split.blocks(), split.tiles())) /
                           device.multiprocessors / 2;
@@ -120,7 +117,8 @@ std::ostream& operator<<(std::ostream& out, const WeightGradPlan& plan) {
              << " tiles on " << split.blocks() << " blocks";
 }
 
-std::vector<ConvPlan> conv_plans(const Problem& problem, const DeviceFacts& device, bool portable) {
+std::vector<ConvPlan> candidate_conv_plans(const Problem& problem, const DeviceFacts& device,
+                                           bool portable) {
   const Problem seen = folded(problem);
   std::vector<ConvPlan> plans;
   for (const GemmConfig& config : gpu::kGemmConfigs) {
@@ -140,8 +138,8 @@ std::vector<ConvPlan> conv_plans(const Problem& problem, const DeviceFacts& devi
   return plans;
 }
 
-std::vector<WeightGradPlan> weight_grad_plans(const Problem& problem, const DeviceFacts& device,
-                                              bool portable) {
+std::vector<WeightGradPlan> candidate_weight_grad_plans(const Problem& problem,
+                                                        const DeviceFacts& device, bool portable) {
   const Problem seen = folded(problem);
   const int element_bytes = size_of(seen.dtype);
   std::vector<WeightGradPlan> plans;
@@ -171,11 +169,11 @@ std::vector<WeightGradPlan> weight_grad_plans(const Problem& problem, const Devi
 }
 
 ConvPlan plan_conv(const Problem& problem, const DeviceFacts& device, bool portable) {
-  return best_of(conv_plans(problem, device, portable), device);
+  return best_of(candidate_conv_plans(problem, device, portable), device);
 }
 
 WeightGradPlan plan_weight_grad(const Problem& problem, const DeviceFacts& device, bool portable) {
-  return best_of(weight_grad_plans(problem, device, portable), device);
+  return best_of(candidate_weight_grad_plans(problem, device, portable), device);
 }
 
 std::optional<PointwisePlan> plan_pointwise(const Problem& problem, const DeviceFacts& device,

@@ -154,9 +154,10 @@ std::ostream& operator<<(std::ostream& out, const ConvPlan& plan);
 std::ostream& operator<<(std::ostream& out, const WeightGradPlan& plan);
 
 /// Every plan that can run the problem on the device.
-std::vector<ConvPlan> conv_plans(const Problem& problem, const DeviceFacts& device, bool portable);
-std::vector<WeightGradPlan> weight_grad_plans(const Problem& problem, const DeviceFacts& device,
-                                              bool portable);
+std::vector<ConvPlan> candidate_conv_plans(const Problem& problem, const DeviceFacts& device,
+                                           bool portable);
+std::vector<WeightGradPlan> candidate_weight_grad_plans(const Problem& problem,
+                                                        const DeviceFacts& device, bool portable);
 
 /// The shipped rules.
 ConvPlan plan_conv(const Problem& problem, const DeviceFacts& device, bool portable);

@@ -1,5 +1,6 @@
 // The weight gradient on sm_90a.
 
+#include "gpu/weight_grad/panel_product.cuh"
 #include "ops/conv2d/pipeline.cuh"
 
 namespace hotlayers::conv {
@@ -121,12 +122,13 @@ class WeightGradient {
       for (int step = first_step; step < end_step; ++step, turn.advance(p_.stages)) {
         const uint32_t stage = gpu::shared_address(panel(turn, 0));
         ready[turn.stage].wait(turn.round);
-        add_pixels<T, kPixels>(sums, stage + (kOutputPanels + consumer * kPanels) * kPanelBytes,
-                               stage);
+        gpu::add_pairs<T, kPixels>(sums, stage + (kOutputPanels + consumer * kPanels) * kPanelBytes,
+                                   stage);
         arrive_as_warp(ring_.drained[turn.stage]);
       }
       float* partials = p_.partials + p_.split.partial_offset(blockIdx.x, tile);
-      store_partial_sums(sums, partials + consumer * kPanels * kPanelColumns, p_.split.tile_inputs);
+      gpu::store_partial_sums(sums, partials + consumer * kPanels * kPanelColumns,
+                              p_.split.tile_inputs);
     });
   }
 

@@ -9,24 +9,16 @@
 namespace hotlayers::conv {
 namespace {
 
-struct Operand {
-  const void* data;
-  int stride, channels;
-
-  explicit Operand(const AlignedImages& images)
-      : data(images.data()), stride(images.stride()), channels(images.channels()) {}
-
-  template <class T>
-  __device__ void copy_unit(uint32_t to, int pixel, int channel) const {
-    gpu::copy_or_zero_async(to, static_cast<const T*>(data) + int64_t{pixel} * stride + channel,
-                            pixel == Walk::kNone || channel >= channels);
-  }
-};
+template <class T>
+__device__ void copy_unit(uint32_t to, const gpu::AlignedRows& from, int pixel, int channel) {
+  const T* first = reinterpret_cast<const T*>(from.data) + int64_t{pixel} * from.stride;
+  gpu::copy_or_zero_async(to, first + channel, pixel == Walk::kNone || channel >= from.columns);
+}
 
 struct Parameters {
   Walk walk;
   GradSplit split;
-  Operand input, output_grad;
+  gpu::AlignedRows input, output_grad;
   gpu::Prologue prologue;
   void* partials;
 };
@@ -80,8 +72,8 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
     }
     if (step + kAhead < steps) {
       for_own_rows(step + kAhead, [&](std::byte* first, int slot, std::byte* second, int source) {
-        p.output_grad.copy_unit<T>(gpu::shared_address(first), slot, output);
-        p.input.copy_unit<T>(gpu::shared_address(second), source, input);
+        copy_unit<T>(gpu::shared_address(first), p.output_grad, slot, output);
+        copy_unit<T>(gpu::shared_address(second), p.input, source, input);
       });
     }
     __pipeline_commit();
@@ -95,9 +87,9 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
 
 void launch_portable(const Context& context, const WeightGradPlan& plan,
                      const WeightGradBuffers& buffers) {
-  const Parameters parameters{Walk(plan.problem),       plan.split,
-                              Operand(buffers.input),   Operand(buffers.output_grad),
-                              buffers.input.prologue(), buffers.partials};
+  const Parameters parameters{
+      Walk(plan.problem),       plan.split,      buffers.input, buffers.output_grad,
+      buffers.input.prologue(), buffers.partials};
   const auto& config = std::get<gpu::WeightGradConfig>(plan.config);
   gpu::dispatch_math(plan.problem.dtype, context.allow_tf32, [&]<class Math>(Math) {
     using T = typename Math::Element;

@@ -223,7 +223,7 @@ void run(const Context& context, const LstmBackwardArgs& args,
       check_weights(check, "weights", problem, args.inputs.weights);
   const std::vector<Weights> weight_grads = check_weight_grads(check, problem, args.weight_grads);
   check.workspace(context, measure<Backward>(context, args, problem, forced));
-  gpu::in_scope(context, "hotlayers::lstm_backward", [&] {
+  gpu::in_scope(context, "lstm_backward", [&] {
     Arena arena(context.workspace);
     Backward(arena, context, args, problem, forced).run(weights, weight_grads);
   });

@@ -16,7 +16,7 @@ struct CpuNumerics {
 
 /// Flattened, as the compiler can vectorise a run of cells only if tanh is inlined.
 template <class T, class Work>
-[[gnu::flatten]] void run_on_cpu(const Work& work, int64_t index) {
+[[gnu::flatten]] void run_cpu(const Work& work, int64_t index) {
   work.template run<CpuNumerics<T>>(index);
 }
 
@@ -33,7 +33,7 @@ void for_each(const Context& context, DType dtype, const Work& work) {
   cpu::dispatch_float(dtype, [&]<class T>(T) {
     const int64_t count = work.count();
 #pragma omp parallel for if (count > 64)
-    for (int64_t i = 0; i < count; ++i) run_on_cpu<T>(work, i);
+    for (int64_t i = 0; i < count; ++i) run_cpu<T>(work, i);
   });
 }
 

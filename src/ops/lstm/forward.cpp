@@ -32,8 +32,7 @@ Problem check_arguments(const Check& check, const LstmArgs& args) {
 
 class Forward {
  public:
-  Forward(Arena& arena, const Context& context, const LstmArgs& args, const Problem& problem,
-          const std::optional<Config>& forced)
+  Forward(Arena& arena, const Context& context, const LstmArgs& args, const Problem& problem)
       : context_(context),
         args_(args),
         problem_(problem),
@@ -41,7 +40,7 @@ class Forward {
         hidden_(arena, problem, problem.outputs),
         cell_(arena, problem, problem.units),
         weights_(arena, problem, Pass::kForward),
-        loop_(arena, context, problem, Pass::kForward, forced),
+        loop_memory_(arena.take_span(TimeLoop::most_forward_bytes(context, problem))),
         gemm_workspace_(take_gemm_workspace(arena, context, 0, 0)) {
     const bool keeps_inner = problem.layers > 1 && (!args.reserve || args.inputs.dropout > 0);
     const int width = std::max(is_packed(problem, args.inputs.input) ? 0 : problem.padded_inputs(0),
@@ -51,7 +50,9 @@ class Forward {
     gates_ = take(arena, problem.rows() * gates, problem.dtype);
   }
 
-  void run(std::span<const Weights> weights) const {
+  void run(std::span<const Weights> weights, const std::optional<Config>& forced) const {
+    Arena arena(loop_memory_);
+    const TimeLoop loop(arena, context_, problem_, Pass::kForward, forced);
     const LstmInputs& inputs = args_.inputs;
     const int32_t* lengths = pack_lengths(context_, problem_, inputs.lengths, lengths_);
     Transfers in(Transfers::Way::kIn);
@@ -66,7 +67,7 @@ class Forward {
     for (int layer = 0; layer < problem_.layers; ++layer) {
       weights_.pack(in, problem_, Pass::kForward, layer, weights);
       for_each(context_, problem_.dtype, std::exchange(in, Transfers(Transfers::Way::kIn)));
-      if (problem_.rows() > 0) input = run_layer(layer, input, lengths);
+      if (problem_.rows() > 0) input = run_layer(loop, layer, input, lengths);
     }
 
     Transfers out(Transfers::Way::kOut);
@@ -77,7 +78,7 @@ class Forward {
 
  private:
   /// Returns the next layer's input.
-  void* run_layer(int index, void* input, const int32_t* lengths) const {
+  void* run_layer(const TimeLoop& loop, int index, void* input, const int32_t* lengths) const {
     const Reserved kept = args_.reserve ? Reserved::of(problem_, *args_.reserve, index)
                                         : Reserved{gates_, nullptr, inputs_};
     const int64_t rows = problem_.rows();
@@ -96,7 +97,7 @@ class Forward {
         last ? Sequences::of(problem_, args_.output) : Sequences::padded(problem_, kept.outputs);
     layer.hidden_states = hidden_.of_layer(index);
     layer.cell_states = cell_.of_layer(index);
-    loop_.run(context_, layer);
+    loop.run(context_, layer);
 
     if (last || args_.inputs.dropout == 0) return kept.outputs;
     for_each(context_, problem_.dtype,
@@ -110,8 +111,7 @@ class Forward {
   int32_t* lengths_;
   PackedStates hidden_, cell_;
   PackedWeights weights_;
-  TimeLoop loop_;
-  std::span<std::byte> gemm_workspace_;
+  std::span<std::byte> loop_memory_, gemm_workspace_;
   /// Each layer's input in turn: it is spent before that layer's output is written.
   void* inputs_;
   void* gates_;
@@ -119,21 +119,15 @@ class Forward {
 
 }  // namespace
 
-size_t workspace(const Context& context, const LstmArgs& args,
-                 const std::optional<Config>& forced) {
-  const Check check("lstm", context, Check::Purpose::kQuery);
-  return measure<Forward>(context, args, check_arguments(check, args), forced);
-}
-
 void run(const Context& context, const LstmArgs& args, const std::optional<Config>& forced) {
   const Check check("lstm", context);
   const Problem problem = check_arguments(check, args);
   const std::vector<Weights> weights =
       check_weights(check, "weights", problem, args.inputs.weights);
-  check.workspace(context, measure<Forward>(context, args, problem, forced));
-  gpu::in_scope(context, "hotlayers::lstm", [&] {
+  check.workspace(context, measure<Forward>(context, args, problem));
+  gpu::in_scope(context, "lstm", [&] {
     Arena arena(context.workspace);
-    Forward(arena, context, args, problem, forced).run(weights);
+    Forward(arena, context, args, problem).run(weights, forced);
   });
 }
 
@@ -144,7 +138,8 @@ void lstm(const Context& context, const LstmArgs& args) {
 }
 
 size_t lstm_workspace(const Context& context, const LstmArgs& args) {
-  return recurrent::workspace(context, args, std::nullopt);
+  const Check check("lstm", context, Check::Purpose::kQuery);
+  return measure<recurrent::Forward>(context, args, recurrent::check_arguments(check, args));
 }
 
 }  // namespace hotlayers

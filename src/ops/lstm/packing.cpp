@@ -103,11 +103,7 @@ Transfer PackedStates::transfer(const std::optional<ConstTensorView>& state) con
 }
 
 bool is_packed(const Problem& problem, const ConstTensorView& input) {
-  const Dims strides = contiguous_strides(input.shape);
-  for (int axis = 0; axis < strides.size(); ++axis) {
-    if (input.shape[axis] > 1 && input.strides[axis] != strides[axis]) return false;
-  }
-  return problem.inputs % kRun == 0 && reinterpret_cast<uintptr_t>(input.data) % 16 == 0;
+  return is_contiguous(input) && problem.inputs % kRun == 0 && is_aligned(input.data);
 }
 
 Transfer input_transfer(const ConstTensorView& input, void* buffer, const int32_t* lengths) {

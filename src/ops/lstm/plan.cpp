@@ -73,4 +73,11 @@ int64_t Plan::ring_bytes() const {
   return int64_t{std::min(teams, resident_teams)} * kRingSlots * columns * vector_bytes;
 }
 
+int64_t most_ring_bytes(const Problem& problem, const DeviceFacts& device) {
+  const int64_t cells = int64_t{device.multiprocessors} * kMaxCellThreads * kMaxWidth;
+  const int64_t columns = problem.directions * (int64_t{problem.batch} + kMaxColumns);
+  const int units = round_up(problem.units, kProductWarps * kWarpUnits);
+  return kRingSlots * std::min(columns * units, cells) * size_of(problem.dtype);
+}
+
 }  // namespace hotlayers::recurrent

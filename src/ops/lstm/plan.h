@@ -76,4 +76,7 @@ struct Plan : Config {
   int vectors_at, sums_at, states_at, lengths_at, weights_at, shared_bytes;
 };
 
+/// No plan of the forward pass has more, for this problem or a smaller one.
+int64_t most_ring_bytes(const Problem& problem, const DeviceFacts& device);
+
 }  // namespace hotlayers::recurrent

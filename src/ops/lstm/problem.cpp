@@ -159,8 +159,7 @@ void check_reserve(const Check& check, const Problem& problem, const ConstTensor
                {problem.steps, problem.batch, problem.reserve_width(problem.layers)},
                {problem.dtype});
   check.contiguous("reserve", reserve);
-  check.that(reinterpret_cast<uintptr_t>(reserve.data) % 16 == 0, "reserve starts at ",
-             reserve.data, ", expected a multiple of 16");
+  check.aligned("reserve", reserve);
 }
 
 }  // namespace recurrent

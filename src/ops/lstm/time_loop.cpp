@@ -39,7 +39,18 @@ TimeLoop::TimeLoop(Arena& arena, const Context& context, const Problem& problem,
               take(arena, states * projected, problem.dtype),
               take(arena, states * projected, wide)};
   gemm_workspace_ = take_gemm_workspace(arena, context, states * problem.padded_outputs(),
-                                        problem.padded_gates());
+                                        forward ? 0 : problem.padded_gates());
+}
+
+size_t TimeLoop::most_forward_bytes(const Context& context, const Problem& problem) {
+  Arena ring;
+  if constexpr (kHasCuda) {
+    if (context.device.is_cuda()) {
+      ring.take(most_ring_bytes(problem, device_facts(context.device.index)));
+    }
+  }
+  return std::max(ring.bytes_needed(),
+                  measure<TimeLoop>(context, problem, Pass::kForward, Config{}));
 }
 
 void TimeLoop::run(const Context& context, const Recurrence& layer) const {

@@ -19,6 +19,9 @@ class TimeLoop {
   TimeLoop(Arena& arena, const Context& context, const Problem& problem, Pass pass,
            const std::optional<Config>& forced);
 
+  /// Enough for the forward pass by any config, of this problem or a smaller one.
+  static size_t most_forward_bytes(const Context& context, const Problem& problem);
+
   void run(const Context& context, const Recurrence& layer) const;
 
  private:

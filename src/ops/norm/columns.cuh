@@ -32,8 +32,8 @@ class Columns {
   /// Loads that may still be in flight, with room for any type.
   using Pending = gpu::Vector<gpu::Fetched<Run<float>>, kRuns>;
 
-  __device__ explicit Columns(const Problem& problem)
-      : width_(static_cast<int>(problem.width)),
+  __device__ explicit Columns(const Task& task)
+      : width_(static_cast<int>(task.width)),
         stride_(blockDim.x * kRun),
         first_(blockIdx.x * stride_ * kRuns + threadIdx.x * kRun) {}
 

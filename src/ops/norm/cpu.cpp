@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "core/cpu_types.h"
-#include "ops/norm/backend.h"
+#include "ops/norm/backends.h"
 
 namespace hotlayers::norms {
 namespace {
@@ -59,93 +59,93 @@ auto mean_of(const Values& values) {
 }
 
 template <class Real>
-void forward(const Forward& problem) {
-  const Row<Real> weight = parameter<Real>(problem.weight, problem.width, 1);
-  const Row<Real> bias = parameter<Real>(problem.bias, problem.width, 0);
-#pragma omp parallel if (problem.rows * problem.width > kElementsOfAThread)
+void forward(const Forward& task) {
+  const Row<Real> weight = parameter<Real>(task.weight, task.width, 1);
+  const Row<Real> bias = parameter<Real>(task.bias, task.width, 0);
+#pragma omp parallel if (task.rows * task.width > kElementsOfAThread)
   {
-    Row<Real> x(problem.width);
-    Row<Real> residual(problem.residual ? problem.width : 0);
+    Row<Real> x(task.width);
+    Row<Real> residual(task.residual ? task.width : 0);
 #pragma omp for
-    for (int64_t row = 0; row < problem.rows; ++row) {
-      load(problem.input, row, x);
-      if (problem.residual) {
-        load(problem.residual, row, residual);
-        cpu::dispatch_float(problem.sum.dtype, [&]<class T>(T) {
+    for (int64_t row = 0; row < task.rows; ++row) {
+      load(task.input, row, x);
+      if (task.residual) {
+        load(task.residual, row, residual);
+        cpu::dispatch_float(task.sum.dtype, [&]<class T>(T) {
           x = (x + residual).template cast<T>().template cast<Real>();
         });
-        store(problem.sum, row, x);
+        store(task.sum, row, x);
       }
       // The second round removes what rounding left of a large mean.
       Real mean = 0;
-      for (int round = 0; round < 2 && problem.centers(); ++round) {
+      for (int round = 0; round < 2 && task.centers(); ++round) {
         const Real rest = mean_of(x);
         x -= rest;
         mean += rest;
       }
-      const Real scale = 1 / std::sqrt(mean_of(x.square()) + static_cast<Real>(problem.epsilon));
-      if (problem.mean != nullptr) static_cast<Real*>(problem.mean)[row] = mean;
-      if (problem.inverse_deviation != nullptr) {
-        static_cast<Real*>(problem.inverse_deviation)[row] = scale;
+      const Real scale = 1 / std::sqrt(mean_of(x.square()) + static_cast<Real>(task.epsilon));
+      if (task.mean != nullptr) static_cast<Real*>(task.mean)[row] = mean;
+      if (task.inverse_deviation != nullptr) {
+        static_cast<Real*>(task.inverse_deviation)[row] = scale;
       }
       x = x * scale * weight + bias;
-      store(problem.output, row, x);
+      store(task.output, row, x);
     }
   }
 }
 
 /// Adds the rows' share to the gradients of the parameters.
 template <class Real>
-void backward_rows(const Backward& problem, const Row<Real>& weight, int64_t first, int64_t end,
+void backward_rows(const Backward& task, const Row<Real>& weight, int64_t first, int64_t end,
                    Row<Real>& weight_grad, Row<Real>& bias_grad) {
-  Row<Real> x(problem.width);
-  Row<Real> gradient(problem.width);
+  Row<Real> x(task.width);
+  Row<Real> gradient(task.width);
   for (int64_t row = first; row < end; ++row) {
-    load(problem.input, row, x);
-    load(problem.output_grad, row, gradient);
-    const Real scale = static_cast<const Real*>(problem.inverse_deviation)[row];
-    x = (x - (problem.centers() ? static_cast<const Real*>(problem.mean)[row] : 0)) * scale;
+    load(task.input, row, x);
+    load(task.output_grad, row, gradient);
+    const Real scale = static_cast<const Real*>(task.inverse_deviation)[row];
+    x = (x - (task.centers() ? static_cast<const Real*>(task.mean)[row] : 0)) * scale;
     weight_grad += gradient * x;
     bias_grad += gradient;
 
     gradient *= weight;
     const Real along = mean_of(gradient * x);
-    const Real level = problem.centers() ? mean_of(gradient) : 0;
+    const Real level = task.centers() ? mean_of(gradient) : 0;
     gradient = (gradient - level - x * along) * scale;
-    if (problem.sum_grad) {
-      load(problem.sum_grad, row, x);
+    if (task.sum_grad) {
+      load(task.sum_grad, row, x);
       gradient += x;
     }
-    store(problem.input_grad, row, gradient);
-    store(problem.residual_grad, row, gradient);
+    store(task.input_grad, row, gradient);
+    store(task.residual_grad, row, gradient);
   }
 }
 
 template <class Real>
-void backward(const Backward& problem) {
-  const Row<Real> weight = parameter<Real>(problem.weight, problem.width, 1);
+void backward(const Backward& task) {
+  const Row<Real> weight = parameter<Real>(task.weight, task.width, 1);
   // The parts do not depend on the number of threads, so neither do the bits.
   const int64_t parts = std::clamp<int64_t>(
-      std::min(problem.rows / 8, problem.rows * problem.width / kElementsOfAThread), 1, 64);
-  std::vector<Row<Real>> sums(2 * parts, Row<Real>::Zero(problem.width));
+      std::min(task.rows / 8, task.rows * task.width / kElementsOfAThread), 1, 64);
+  std::vector<Row<Real>> sums(2 * parts, Row<Real>::Zero(task.width));
 #pragma omp parallel for if (parts > 1)
   for (int64_t part = 0; part < parts; ++part) {
-    backward_rows(problem, weight, problem.rows * part / parts, problem.rows * (part + 1) / parts,
+    backward_rows(task, weight, task.rows * part / parts, task.rows * (part + 1) / parts,
                   sums[2 * part], sums[2 * part + 1]);
   }
   for (int64_t i = 2; i < 2 * parts; ++i) sums[i % 2] += sums[i];
-  store(problem.weight_grad, 0, sums[0]);
-  store(problem.bias_grad, 0, sums[1]);
+  store(task.weight_grad, 0, sums[0]);
+  store(task.bias_grad, 0, sums[1]);
 }
 
 }  // namespace
 
-void run_on_cpu(const Forward& problem) {
-  problem.input.dtype == DType::kFloat64 ? forward<double>(problem) : forward<float>(problem);
+void run_cpu(const Forward& task) {
+  task.input.dtype == DType::kFloat64 ? forward<double>(task) : forward<float>(task);
 }
 
-void run_on_cpu(const Backward& problem) {
-  problem.input.dtype == DType::kFloat64 ? backward<double>(problem) : backward<float>(problem);
+void run_cpu(const Backward& task) {
+  task.input.dtype == DType::kFloat64 ? backward<double>(task) : backward<float>(task);
 }
 
 }  // namespace hotlayers::norms

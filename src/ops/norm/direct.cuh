@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/norm/backend.h"
+#include "ops/norm/backends.h"
 #include "ops/norm/standardize.cuh"
 
 // The forward pass with no loop: a block takes its rows and ends. Blocks that come and go keep the
@@ -17,14 +17,14 @@ struct Alone {
 
 template <int kRun, int kCount, bool kStartsEarly>
 __global__ void __maxnreg__(std::max(2 * kCount + 16, 48))
-    forward_direct(const __grid_constant__ Forward problem, int rows_ahead) {
-  const Columns<kRun, kCount> columns(problem);
+    forward_direct(const __grid_constant__ Forward task, int rows_ahead) {
+  const Columns<kRun, kCount> columns(task);
   const int64_t row = (int64_t{blockIdx.z} * gridDim.y + blockIdx.y) * blockDim.y + threadIdx.y;
-  const bool exists = row < problem.rows;
+  const bool exists = row < task.rows;
   if constexpr (kStartsEarly) gpu::await_earlier_kernels();
-  if (row + rows_ahead < problem.rows) {
-    columns.prefetch(problem.input, row + rows_ahead);
-    if (problem.residual) columns.prefetch(problem.residual, row + rows_ahead);
+  if (row + rows_ahead < task.rows) {
+    columns.prefetch(task.input, row + rows_ahead);
+    if (task.residual) columns.prefetch(task.residual, row + rows_ahead);
   }
 
   // Where registers allow, the parameters travel with the row. A small call is all latency.
@@ -32,36 +32,35 @@ __global__ void __maxnreg__(std::max(2 * kCount + 16, 48))
   const auto fetch = [&](const Rows& rows, bool now) {
     return columns.fetch(rows, 0, now && rows);
   };
-  const auto weight = fetch(problem.weight, kEarly), bias = fetch(problem.bias, kEarly);
+  const auto weight = fetch(task.weight, kEarly), bias = fetch(task.bias, kEarly);
   RowSums sum(Alone{});
-  auto x = standardize(problem, columns, sum, row, exists, [&](const Rows& rows) {
+  auto x = standardize(task, columns, sum, row, exists, [&](const Rows& rows) {
     return kEarly ? columns.load(rows, row, exists) : columns.stream(rows, row, exists);
   });
   if (!exists) return;
 
-  if (problem.weight) {
-    const auto values =
-        columns.unpack(problem.weight, kEarly ? weight : fetch(problem.weight, true));
+  if (task.weight) {
+    const auto values = columns.unpack(task.weight, kEarly ? weight : fetch(task.weight, true));
 #pragma unroll
     for (int i = 0; i < kCount; ++i) x[i] *= values[i];
   }
-  if (problem.bias) {
-    const auto values = columns.unpack(problem.bias, kEarly ? bias : fetch(problem.bias, true));
+  if (task.bias) {
+    const auto values = columns.unpack(task.bias, kEarly ? bias : fetch(task.bias, true));
 #pragma unroll
     for (int i = 0; i < kCount; ++i) x[i] += values[i];
   }
-  columns.store(problem.output, row, x);
+  columns.store(task.output, row, x);
 }
 
 template <int kRun, bool kStartsEarly>
-void launch_direct(const Forward& problem, const Config& config, gpu::LaunchShape shape) {
+void launch_direct(const Forward& task, const Config& config, gpu::LaunchShape shape) {
   constexpr int kMostAlongY = 65535;
   const int layers = ceil_div(config.teams, kMostAlongY);
   shape.grid = dim3(1, ceil_div(config.teams, layers), layers);
   auto* kernel = forward_direct<kRun, kFewColumns, kStartsEarly>;
   if (config.columns == 24) kernel = forward_direct<kRun, 24, kStartsEarly>;
   if (config.columns == 32) kernel = forward_direct<kRun, 32, kStartsEarly>;
-  gpu::launch(kernel, shape, problem, config.rows_ahead);
+  gpu::launch(kernel, shape, task, config.rows_ahead);
 }
 
 }  // namespace hotlayers::norms

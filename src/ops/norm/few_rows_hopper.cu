@@ -1,4 +1,4 @@
-#include "ops/norm/backend.h"
+#include "ops/norm/backends.h"
 #include "ops/norm/columns.cuh"
 #include "ops/norm/row_sums.cuh"
 
@@ -19,9 +19,9 @@ __device__ float load(const void* data, int64_t offset) {
 
 /// This thread's share of a column's weight and bias gradients.
 template <class Input, class Gradient>
-__device__ float2 sum_share(const Backward& problem, const float2* statistics, int column) {
-  const Rows &input = problem.input, &output_grad = problem.output_grad;
-  const auto rows = static_cast<int>(problem.rows);
+__device__ float2 sum_share(const Backward& task, const float2* statistics, int column) {
+  const Rows &input = task.input, &output_grad = task.output_grad;
+  const auto rows = static_cast<int>(task.rows);
   float2 sum{};
 #pragma unroll 1
   for (int first = threadIdx.y; first < rows; first += kRowsAtOnce * kSharers) {
@@ -40,22 +40,22 @@ __device__ float2 sum_share(const Backward& problem, const float2* statistics, i
 /// It need not wait before it reads: it starts only once the kernel before it has waited.
 /// The bounds leave it the registers to have all its loads in flight.
 __global__ void __launch_bounds__(kMaxThreads, 2)
-    sum_columns(const __grid_constant__ Backward problem) {
+    sum_columns(const __grid_constant__ Backward task) {
   __shared__ float sums[2][kSharers][kColumns];
   __shared__ float2 statistics[kFewRows];
   gpu::let_next_kernel_start();
   // Once a block, or every warp of the card would queue for the same few lines.
-  if (const int row = block_thread(); row < problem.rows) {
-    statistics[row] = {problem.centers() ? load<float>(problem.mean, row) : 0,
-                       load<float>(problem.inverse_deviation, row)};
+  if (const int row = block_thread(); row < task.rows) {
+    statistics[row] = {task.centers() ? load<float>(task.mean, row) : 0,
+                       load<float>(task.inverse_deviation, row)};
   }
   __syncthreads();
 
-  const auto width = static_cast<int>(problem.width);
+  const auto width = static_cast<int>(task.width);
   const int column = blockIdx.x * kColumns + threadIdx.x;
-  with_type(problem.input.dtype, [&]<class Input>(Input) {
-    with_type(problem.output_grad.dtype, [&]<class Gradient>(Gradient) {
-      const float2 share = sum_share<Input, Gradient>(problem, statistics, min(column, width - 1));
+  with_type(task.input.dtype, [&]<class Input>(Input) {
+    with_type(task.output_grad.dtype, [&]<class Gradient>(Gradient) {
+      const float2 share = sum_share<Input, Gradient>(task, statistics, min(column, width - 1));
       sums[0][threadIdx.y][threadIdx.x] = share.x;
       sums[1][threadIdx.y][threadIdx.x] = share.y;
     });
@@ -68,23 +68,23 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   for (const auto& share : sums[threadIdx.y]) total += share[threadIdx.x];
   // Later kernels wait for this one alone, so it may not end first.
   gpu::await_earlier_kernels();
-  const Rows& gradient = threadIdx.y == 0 ? problem.weight_grad : problem.bias_grad;
+  const Rows& gradient = threadIdx.y == 0 ? task.weight_grad : task.bias_grad;
   if (!gradient || column >= width) return;
   gpu::store_as(gradient.dtype, gradient.data, gradient.offset(0, column), total);
 }
 
 }  // namespace
 
-void run_few_rows(const Context& context, const Backward& problem, const Config& config) {
-  Backward frozen = problem;
+void launch_few_rows(const Context& context, const Backward& task, const Config& config) {
+  Backward frozen = task;
   frozen.weight_grad = frozen.bias_grad = {};
-  run_on_gpu(context, frozen, config);
+  run_cuda(context, frozen, config);
   gpu::launch(sum_columns,
-              {.grid = static_cast<unsigned>(ceil_div(problem.width, kColumns)),
+              {.grid = static_cast<unsigned>(ceil_div(task.width, kColumns)),
                .block = {kColumns, kSharers},
                .stream = context.stream,
                .starts_early = true},
-              problem);
+              task);
 }
 
 }  // namespace hotlayers::norms

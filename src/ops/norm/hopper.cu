@@ -1,7 +1,6 @@
 #include <cooperative_groups.h>
 
 #include "gpu/barrier.cuh"
-#include "ops/norm/add_partials.cuh"
 #include "ops/norm/resident.cuh"
 
 namespace hotlayers::norms {
@@ -51,18 +50,13 @@ class ClusterExchange {
 }  // namespace
 
 template <class Pass>
-void run_on_hopper(const Context& context, const Pass& problem, const Config& config,
+void launch_hopper(const Context& context, const Pass& task, const Config& config,
                    const Scratch& scratch) {
-  launch_resident<ClusterExchange>(context, problem, config, scratch,
+  launch_resident<ClusterExchange>(context, task, config, scratch,
                                    {.cluster = config.is_clustered() ? config.blocks : 0});
 }
 
-template void run_on_hopper(const Context&, const Forward&, const Config&, const Scratch&);
-template void run_on_hopper(const Context&, const Backward&, const Config&, const Scratch&);
-
-void add_partials_early(const Context& context, const Backward& problem, const Config& config,
-                        const Scratch& scratch) {
-  launch_add_partials<float, true>(context, problem, config, scratch);
-}
+template void launch_hopper(const Context&, const Forward&, const Config&, const Scratch&);
+template void launch_hopper(const Context&, const Backward&, const Config&, const Scratch&);
 
 }  // namespace hotlayers::norms

@@ -2,7 +2,7 @@
 
 #include "core/check.h"
 #include "gpu/runtime.h"
-#include "ops/norm/backend.h"
+#include "ops/norm/backends.h"
 
 namespace hotlayers {
 namespace norms {
@@ -40,10 +40,10 @@ class Views {
   }
 
   template <class Args>
-  Problem problem(const Args& args) const {
-    check.that(args.norm == Norm::kLayer || args.norm == Norm::kRms, "norm is ",
-               static_cast<int>(args.norm), ", expected kLayer or kRms");
-    return {args.norm,
+  Task task(const Args& args) const {
+    check.that(args.kind == Norm::kLayer || args.kind == Norm::kRms, "kind is ",
+               static_cast<int>(args.kind), ", expected kLayer or kRms");
+    return {args.kind,
             input_.shape[0],
             input_.shape[1],
             matrix("input", std::optional(input_)),
@@ -70,16 +70,16 @@ class Views {
 };
 
 template <class Pass>
-size_t workspace([[maybe_unused]] const Context& context, [[maybe_unused]] const Pass& problem) {
+size_t workspace([[maybe_unused]] const Context& context, [[maybe_unused]] const Pass& task) {
   if constexpr (kHasCuda) {
     if (context.device.is_cuda()) {
       // The pointers may be null here, and unaligned in the call.
-      Traits traits = traits_of(problem);
+      Problem problem = problem_of(task);
       const DeviceFacts& device = device_facts(context.device.index);
       size_t bytes = 0;
-      for (; traits.run > 0; traits.run = traits.run == 8 ? 4 : traits.run / 4) {
-        const Config config = choose_config(traits, device, context.portable);
-        bytes = std::max(bytes, measure<Scratch>(problem, config));
+      for (; problem.run > 0; problem.run = problem.run == 8 ? 4 : problem.run / 4) {
+        const Config config = choose_config(problem, device, context.portable);
+        bytes = std::max(bytes, measure<Scratch>(task, config));
       }
       return bytes;
     }
@@ -88,85 +88,93 @@ size_t workspace([[maybe_unused]] const Context& context, [[maybe_unused]] const
 }
 
 template <class Pass>
-void run([[maybe_unused]] const char* op, [[maybe_unused]] const char* range,
-         [[maybe_unused]] const Context& context, const Pass& problem) {
+void run([[maybe_unused]] const char* op, [[maybe_unused]] const Context& context,
+         const Pass& task) {
   if constexpr (kHasCuda) {
     if (context.device.is_cuda()) {
-      const gpu::OperatorScope scope(context, range);
+      const gpu::OperatorScope scope(context, op);
       const Config config =
-          choose_config(traits_of(problem), device_facts(context.device.index), context.portable);
-      Check(op).workspace(context, measure<Scratch>(problem, config));
-      return run_on_gpu(context, problem, config);
+          choose_config(problem_of(task), device_facts(context.device.index), context.portable);
+      Check(op).workspace(context, measure<Scratch>(task, config));
+      return run_cuda(context, task, config);
     }
   }
-  run_on_cpu(problem);
+  run_cpu(task);
 }
 
 }  // namespace
 
-Forward check_arguments(const Context& context, const NormArgs& args, bool runs) {
-  const Views views(args.norm == Norm::kRms ? "rms_norm" : "layer_norm", context, runs, args.input);
-  Forward problem{views.problem(args),
-                  views.matrix("residual", args.residual),
-                  views.vector("bias", args.bias),
-                  views.matrix("sum", args.sum),
-                  views.matrix("output", std::optional(args.output)),
-                  args.epsilon};
+Forward check_arguments(const Context& context, const NormalizeArgs& args, bool runs) {
+  const Views views(args.kind == Norm::kRms ? "rms_norm" : "layer_norm", context, runs, args.input);
+  Forward task{views.task(args),
+               views.matrix("residual", args.residual),
+               views.vector("bias", args.bias),
+               views.matrix("sum", args.sum),
+               views.matrix("output", std::optional(args.output)),
+               args.epsilon};
   views.check.that(args.epsilon >= 0, "epsilon is ", args.epsilon, ", expected 0 or more");
   const bool mixed = args.residual && args.residual->dtype != args.input.dtype;
-  problem.sum.dtype = mixed ? DType::kFloat32 : args.input.dtype;
+  task.sum.dtype = mixed ? DType::kFloat32 : args.input.dtype;
   if (args.sum) {
     views.check.that(args.residual.has_value(), "there is a sum, expected a residual with it");
-    views.check.tensor("sum", *args.sum, args.input.shape, {problem.sum.dtype});
+    views.check.tensor("sum", *args.sum, args.input.shape, {task.sum.dtype});
   }
-  return problem;
+  views.check.apart({{"output", args.output}, {"sum", args.sum}}, {{"input", args.input},
+                                                                   {"residual", args.residual},
+                                                                   {"weight", args.weight},
+                                                                   {"bias", args.bias}});
+  return task;
 }
 
-Backward check_arguments(const Context& context, const NormBackwardArgs& args, bool runs) {
-  const Views views(args.norm == Norm::kRms ? "rms_norm_backward" : "layer_norm_backward", context,
+Backward check_arguments(const Context& context, const NormalizeBackwardArgs& args, bool runs) {
+  const Views views(args.kind == Norm::kRms ? "rms_norm_backward" : "layer_norm_backward", context,
                     runs, args.input);
-  Backward problem{views.problem(args),
-                   views.matrix("output_grad", std::optional(args.output_grad)),
-                   views.matrix("sum_grad", args.sum_grad),
-                   views.matrix("input_grad", args.input_grad),
-                   views.matrix("residual_grad", args.residual_grad),
-                   views.vector("weight_grad", args.weight_grad),
-                   views.vector("bias_grad", args.bias_grad)};
-  views.check.that(args.mean || !problem.centers(),
-                   "there is no mean, expected the forward pass's");
-  if (!problem.centers()) problem.mean = nullptr;
-  return problem;
+  Backward task{views.task(args),
+                views.matrix("output_grad", std::optional(args.output_grad)),
+                views.matrix("sum_grad", args.sum_grad),
+                views.matrix("input_grad", args.input_grad),
+                views.matrix("residual_grad", args.residual_grad),
+                views.vector("weight_grad", args.weight_grad),
+                views.vector("bias_grad", args.bias_grad)};
+  views.check.that(args.mean || !task.centers(), "there is no mean, expected the forward pass's");
+  views.check.apart({{"input_grad", args.input_grad}, {"residual_grad", args.residual_grad}},
+                    {{"input", args.input},
+                     {"output_grad", args.output_grad},
+                     {"sum_grad", args.sum_grad},
+                     {"weight", args.weight}});
+  if (!task.centers()) task.mean = nullptr;
+  return task;
 }
 
-Scratch::Scratch(Arena& arena, const Problem& problem, const Config& config, bool trains) {
-  const int64_t pair_bytes = problem.input.dtype == DType::kFloat64 ? 16 : 8;
+Scratch::Scratch(Arena& arena, const Task& task, const Config& config, bool trains) {
+  const int64_t pair_bytes = task.input.dtype == DType::kFloat64 ? 16 : 8;
   exchange_bytes = 0;
   if (config.kernel == Config::Kernel::kGeneral) {
-    exchange_bytes = problem.rows * config.blocks * pair_bytes;
+    exchange_bytes = task.rows * config.blocks * pair_bytes;
   } else if (config.blocks > 1 && !config.is_clustered()) {
     exchange_bytes = int64_t{config.teams} * 2 * config.blocks * 16;
   }
-  const int64_t partials_bytes = trains ? config.teams * problem.width * pair_bytes : 0;
+  const int64_t partials_bytes =
+      trains && !config.sums_columns ? config.teams * task.width * pair_bytes : 0;
   exchange = arena.take(exchange_bytes);
   partials = arena.take(partials_bytes);
 }
 
 }  // namespace norms
 
-void normalize(const Context& context, const NormArgs& args) {
-  norms::run("normalize", "hotlayers::normalize", context, norms::check_arguments(context, args));
+void normalize(const Context& context, const NormalizeArgs& args) {
+  norms::run("normalize", context, norms::check_arguments(context, args));
 }
 
-size_t normalize_workspace(const Context& context, const NormArgs& args) {
+size_t normalize_workspace(const Context& context, const NormalizeArgs& args) {
   return norms::workspace(context, norms::check_arguments(context, args, false));
 }
 
-void normalize_backward(const Context& context, const NormBackwardArgs& args) {
-  norms::run("normalize_backward", "hotlayers::normalize_backward", context,
-             norms::check_arguments(context, args));
+void normalize_backward(const Context& context, const NormalizeBackwardArgs& args) {
+  norms::run("normalize_backward", context, norms::check_arguments(context, args));
 }
 
-size_t normalize_backward_workspace(const Context& context, const NormBackwardArgs& args) {
+size_t normalize_backward_workspace(const Context& context, const NormalizeBackwardArgs& args) {
   return norms::workspace(context, norms::check_arguments(context, args, false));
 }
 

@@ -46,16 +46,15 @@ class GridExchange {
 }  // namespace
 
 template <class Pass>
-void run_portable(const Context& context, const Pass& problem, const Config& config,
-                  const Scratch& scratch) {
+void launch_portable(const Context& context, const Pass& task, const Config& config,
+                     const Scratch& scratch) {
   if (config.blocks > 1) {
     gpu::check(cudaMemsetAsync(scratch.exchange, 0, scratch.exchange_bytes, context.stream));
   }
-  launch_resident<GridExchange>(context, problem, config, scratch,
-                                {.cooperative = config.blocks > 1});
+  launch_resident<GridExchange>(context, task, config, scratch, {.cooperative = config.blocks > 1});
 }
 
-template void run_portable(const Context&, const Forward&, const Config&, const Scratch&);
-template void run_portable(const Context&, const Backward&, const Config&, const Scratch&);
+template void launch_portable(const Context&, const Forward&, const Config&, const Scratch&);
+template void launch_portable(const Context&, const Backward&, const Config&, const Scratch&);
 
 }  // namespace hotlayers::norms

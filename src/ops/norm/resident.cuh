@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/norm/backend.h"
+#include "ops/norm/backends.h"
 #include "ops/norm/columns.cuh"
 #include "ops/norm/direct.cuh"
 #include "ops/norm/row_sums.cuh"
@@ -15,8 +15,7 @@ namespace hotlayers::norms {
 /// Takes a block through its rows. Both callbacks get (row, whether it exists, stage).
 class RowLoop {
  public:
-  __device__ RowLoop(const Problem& problem, const Config& config)
-      : config_(config), rows_(problem.rows) {}
+  __device__ RowLoop(const Task& task, const Config& config) : config_(config), rows_(task.rows) {}
 
   __device__ static int64_t first_row() { return blockIdx.y * blockDim.y + threadIdx.y; }
   __device__ static int step() { return gridDim.y * blockDim.y; }
@@ -62,27 +61,27 @@ class RowLoop {
 
 template <int kRun, int kCount, class Exchange>
 __global__ void __launch_bounds__(kMaxThreads)
-    forward_resident(const __grid_constant__ Forward problem, const __grid_constant__ Config config,
+    forward_resident(const __grid_constant__ Forward task, const __grid_constant__ Config config,
                      Scratch scratch) {
-  const Columns<kRun, kCount> columns(problem);
-  const RowLoop loop(problem, config);
+  const Columns<kRun, kCount> columns(task);
+  const RowLoop loop(task, config);
   const auto request = [&](int64_t row, bool exists, std::byte* stage) {
-    columns.request(problem.input, row, exists, stage);
-    if (problem.residual) columns.request(problem.residual, row, exists, stage);
+    columns.request(task.input, row, exists, stage);
+    if (task.residual) columns.request(task.residual, row, exists, stage);
   };
   if constexpr (Exchange::kStartsEarly) gpu::await_earlier_kernels();
   loop.fill(request);
-  const auto weight = columns.parameter(problem.weight, 1);
-  const auto bias = columns.parameter(problem.bias, 0);
+  const auto weight = columns.parameter(task.weight, 1);
+  const auto bias = columns.parameter(task.bias, 0);
   RowSums sum(Exchange{scratch});
 
   loop.run(request, [&](int64_t row, bool exists, std::byte* stage) {
-    auto x = standardize(problem, columns, sum, row, exists,
+    auto x = standardize(task, columns, sum, row, exists,
                          [&](const Rows& rows) { return columns.read(rows, row, exists, stage); });
     if (!exists) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) x[i] = x[i] * weight[i] + bias[i];
-    columns.store(problem.output, row, x);
+    columns.store(task.output, row, x);
   });
 }
 
@@ -105,33 +104,33 @@ __device__ void write_partials(const Columns<kRun, kCount>& columns,
 
 template <int kRun, int kCount, class Exchange>
 __global__ void __launch_bounds__(kMaxThreads)
-    backward_resident(const __grid_constant__ Backward problem,
-                      const __grid_constant__ Config config, Scratch scratch) {
-  const Columns<kRun, kCount> columns(problem);
-  const RowLoop loop(problem, config);
+    backward_resident(const __grid_constant__ Backward task, const __grid_constant__ Config config,
+                      Scratch scratch) {
+  const Columns<kRun, kCount> columns(task);
+  const RowLoop loop(task, config);
   const auto request = [&](int64_t row, bool exists, std::byte* stage) {
-    columns.request(problem.input, row, exists, stage);
-    columns.request(problem.output_grad, row, exists, stage);
-    if (problem.sum_grad) columns.request(problem.sum_grad, row, exists, stage);
+    columns.request(task.input, row, exists, stage);
+    columns.request(task.output_grad, row, exists, stage);
+    if (task.sum_grad) columns.request(task.sum_grad, row, exists, stage);
   };
   const auto statistic = [&](const void* values, int64_t row) {
-    return values != nullptr && row < problem.rows ? static_cast<const float*>(values)[row] : 0;
+    return values != nullptr && row < task.rows ? static_cast<const float*>(values)[row] : 0;
   };
   if constexpr (Exchange::kStartsEarly) gpu::await_earlier_kernels();
   loop.fill(request);
-  float next_mean = statistic(problem.mean, loop.first_row());
-  float next_scale = statistic(problem.inverse_deviation, loop.first_row());
-  const auto weight = columns.parameter(problem.weight, 1);
-  const float share = 1 / static_cast<float>(problem.width);
+  float next_mean = statistic(task.mean, loop.first_row());
+  float next_scale = statistic(task.inverse_deviation, loop.first_row());
+  const auto weight = columns.parameter(task.weight, 1);
+  const float share = 1 / static_cast<float>(task.width);
   RowSums sum(Exchange{scratch});
 
   gpu::Vector<float, kCount> weight_grad{}, bias_grad{};
   loop.run(request, [&](int64_t row, bool exists, std::byte* stage) {
     const float mean = next_mean, scale = next_scale;
-    next_mean = statistic(problem.mean, row + loop.step());
-    next_scale = statistic(problem.inverse_deviation, row + loop.step());
-    auto x = columns.read(problem.input, row, exists, stage);
-    auto gradient = columns.read(problem.output_grad, row, exists, stage);
+    next_mean = statistic(task.mean, row + loop.step());
+    next_scale = statistic(task.inverse_deviation, row + loop.step());
+    auto x = columns.read(task.input, row, exists, stage);
+    auto gradient = columns.read(task.output_grad, row, exists, stage);
 
     float2 sums{};
 #pragma unroll
@@ -143,22 +142,22 @@ __global__ void __launch_bounds__(kMaxThreads)
       sums = sums + float2{gradient[i], gradient[i] * x[i]};
     }
     sums = sum(sums);
-    const float level = problem.centers() ? sums.x * share : 0, along = sums.y * share;
+    const float level = task.centers() ? sums.x * share : 0, along = sums.y * share;
 
     if (!exists) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) gradient[i] = (gradient[i] - level - x[i] * along) * scale;
-    if (problem.sum_grad) {
-      const auto sum_grad = columns.read(problem.sum_grad, row, exists, stage);
+    if (task.sum_grad) {
+      const auto sum_grad = columns.read(task.sum_grad, row, exists, stage);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) gradient[i] += sum_grad[i];
     }
-    columns.store(problem.input_grad, row, gradient);
-    columns.store(problem.residual_grad, row, gradient);
+    columns.store(task.input_grad, row, gradient);
+    columns.store(task.residual_grad, row, gradient);
   });
 
-  if (!problem.trains()) return;
-  const auto width = static_cast<int>(problem.width);
+  if (!task.trains()) return;
+  const auto width = static_cast<int>(task.width);
   float* partials = static_cast<float*>(scratch.partials) + int64_t{blockIdx.y} * 2 * width;
   write_partials(columns, weight_grad, width, partials);
   write_partials(columns, bias_grad, width, partials + width);
@@ -166,7 +165,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 /// `shape` may ask for clusters, or for a cooperative launch.
 template <class Exchange, class Pass>
-void launch_resident(const Context& context, const Pass& problem, const Config& config,
+void launch_resident(const Context& context, const Pass& task, const Config& config,
                      const Scratch& scratch, gpu::LaunchShape shape) {
   shape.grid = dim3(config.blocks, config.teams);
   shape.block = dim3(config.row_threads, config.threads / config.row_threads);
@@ -174,11 +173,11 @@ void launch_resident(const Context& context, const Pass& problem, const Config& 
   shape.stream = context.stream;
   shape.starts_early = Exchange::kStartsEarly;
   const auto launch = [&]<int kRun> {
-    const auto run = [&](auto kernel) { gpu::launch(kernel, shape, problem, config, scratch); };
+    const auto run = [&](auto kernel) { gpu::launch(kernel, shape, task, config, scratch); };
     if constexpr (std::is_same_v<Pass, Forward>) {
       if constexpr (kRun > 1) {
         if (config.is_direct()) {
-          return launch_direct<kRun, Exchange::kStartsEarly>(problem, config, shape);
+          return launch_direct<kRun, Exchange::kStartsEarly>(task, config, shape);
         }
       }
       run(forward_resident<kRun, kUsualColumns, Exchange>);

@@ -8,16 +8,16 @@ namespace hotlayers::norms {
 /// The forward pass of a row, up to the weight and the bias. `read` gives the thread's columns of
 /// a matrix.
 template <int kRun, int kCount, class Sums, class Read>
-__device__ auto standardize(const Forward& problem, const Columns<kRun, kCount>& columns, Sums& sum,
+__device__ auto standardize(const Forward& task, const Columns<kRun, kCount>& columns, Sums& sum,
                             int64_t row, bool exists, const Read& read) {
-  const float share = 1 / static_cast<float>(problem.width);
-  auto x = read(problem.input);
-  if (problem.residual) {
-    const auto residual = read(problem.residual);
+  const float share = 1 / static_cast<float>(task.width);
+  auto x = read(task.input);
+  if (task.residual) {
+    const auto residual = read(task.residual);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) x[i] += residual[i];
-    columns.round(problem.sum.dtype, x);
-    if (exists) columns.store(problem.sum, row, x);
+    columns.round(task.sum.dtype, x);
+    if (exists) columns.store(task.sum, row, x);
   }
 
   float mean, variance;
@@ -26,7 +26,7 @@ __device__ auto standardize(const Forward& problem, const Columns<kRun, kCount>&
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sums[i % 2] = sums[i % 2] + float2{x[i], x[i] * x[i]};
     const float2 total = sum(sums[0] + sums[1]);
-    mean = problem.centers() ? total.x * share : 0;
+    mean = task.centers() ? total.x * share : 0;
     variance = total.y * share - mean * mean;
   };
   find_moments();
@@ -37,12 +37,12 @@ __device__ auto standardize(const Forward& problem, const Columns<kRun, kCount>&
     for (int i = 0; i < kCount; ++i) x[i] -= columns.has(i) ? shift : 0;
     find_moments();
   }
-  const float scale = rsqrtf((variance < 0 ? 0 : variance) + static_cast<float>(problem.epsilon));
+  const float scale = rsqrtf((variance < 0 ? 0 : variance) + static_cast<float>(task.epsilon));
 
   if (exists && columns.has_first_column()) {
-    if (problem.mean != nullptr) static_cast<float*>(problem.mean)[row] = shift + mean;
-    if (problem.inverse_deviation != nullptr) {
-      static_cast<float*>(problem.inverse_deviation)[row] = scale;
+    if (task.mean != nullptr) static_cast<float*>(task.mean)[row] = shift + mean;
+    if (task.inverse_deviation != nullptr) {
+      static_cast<float*>(task.inverse_deviation)[row] = scale;
     }
   }
 #pragma unroll

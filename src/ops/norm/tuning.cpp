@@ -13,12 +13,12 @@ namespace {
 
 using List = std::initializer_list<const Rows*>;
 
-Traits describe(const Problem& problem, bool backward, List read, List written, List parameters) {
-  Traits traits{backward, problem.input.dtype == DType::kFloat64, problem.rows, problem.width};
+Problem describe(const Task& task, bool backward, List read, List written, List parameters) {
+  Problem problem{backward, task.input.dtype == DType::kFloat64, task.rows, task.width};
   for (const Rows* rows : read) {
     if (!*rows) continue;
-    traits.read_bytes += size_of(rows->dtype);
-    for (const Rows* other : written) traits.in_place |= other->data == rows->data;
+    problem.read_bytes += size_of(rows->dtype);
+    for (const Rows* other : written) problem.in_place |= other->data == rows->data;
   }
 
   const auto allows = [&](int run) {
@@ -30,12 +30,12 @@ Traits describe(const Problem& problem, bool backward, List read, List written, 
     const auto moves_at_once = [&](const Rows* rows) {
       return is_aligned(rows) && (!*rows || run * size_of(rows->dtype) <= 16);
     };
-    return problem.width % run == 0 && std::ranges::all_of(read, moves_at_once) &&
+    return task.width % run == 0 && std::ranges::all_of(read, moves_at_once) &&
            std::ranges::all_of(written, moves_at_once) &&
            std::ranges::all_of(parameters, is_aligned);
   };
-  if (allows(4)) traits.run = allows(8) ? 8 : 4;
-  return traits;
+  if (allows(4)) problem.run = allows(8) ? 8 : 4;
+  return problem;
 }
 
 /// The threads that share a row are a power of two, or whole warps.
@@ -69,52 +69,52 @@ constexpr std::array<Rule, 5> kBackwardRules{{
     {INT64_MAX, {16, 512, 2, 512}},
 }};
 
-Shape choose_shape(const Traits& traits, bool has_clusters) {
-  const auto rules = traits.backward ? std::span<const Rule>(kBackwardRules) : kForwardRules;
-  Shape shape = std::ranges::lower_bound(rules, traits.width, {}, &Rule::width)->shape;
-  if (traits.width > 8192 && !has_clusters) shape.threads = kMaxThreads;
-  if (traits.run == 1) return {kUsualColumns, shape.threads, std::max(shape.stages, 2), 512};
+Shape choose_shape(const Problem& problem, bool has_clusters) {
+  const auto rules = problem.backward ? std::span<const Rule>(kBackwardRules) : kForwardRules;
+  Shape shape = std::ranges::lower_bound(rules, problem.width, {}, &Rule::width)->shape;
+  if (problem.width > 8192 && !has_clusters) shape.threads = kMaxThreads;
+  if (problem.run == 1) return {kUsualColumns, shape.threads, std::max(shape.stages, 2), 512};
 
-  const int64_t elements = traits.rows * traits.width;
-  if (!traits.backward) {
+  const int64_t elements = problem.rows * problem.width;
+  if (!problem.backward) {
     // A row costs a thread about as much again as 16 columns do.
     const auto cost = [&](int columns) {
-      return count_row_threads(traits.width, columns) * (columns + 16);
+      return count_row_threads(problem.width, columns) * (columns + 16);
     };
     if (shape.columns == 32 && cost(24) < cost(32)) shape.columns = 24;
     // A small call ends sooner if more threads share it.
-    if (traits.width <= 4096 && elements <= 1 << 20) shape.columns = kFewColumns;
+    if (problem.width <= 4096 && elements <= 1 << 20) shape.columns = kFewColumns;
     return shape;
   }
   // Fewer threads suffice where there is little to read, or where each reads a lot.
   const bool is_small = elements <= 1 << 22;
-  if (traits.width <= 4096 && (is_small || traits.read_bytes >= 8)) {
+  if (problem.width <= 4096 && (is_small || problem.read_bytes >= 8)) {
     return {kUsualColumns, 256, 2, 256};
   }
   if (is_small) shape.threads_launched = 512;
   return shape;
 }
 
-bool has_few_rows(const Traits& traits) {
-  return traits.rows > 0 && traits.rows <= kFewRows && traits.width <= 16384 &&
-         traits.rows * traits.width <= 1 << 20;
+bool has_few_rows(const Problem& problem) {
+  return problem.rows > 0 && problem.rows <= kFewRows && problem.width <= 16384 &&
+         problem.rows * problem.width <= 1 << 20;
 }
 
 }  // namespace
 
-Traits traits_of(const Forward& problem) {
-  return describe(problem, false, {&problem.input, &problem.residual},
-                  {&problem.sum, &problem.output}, {&problem.weight, &problem.bias});
+Problem problem_of(const Forward& task) {
+  return describe(task, false, {&task.input, &task.residual}, {&task.sum, &task.output},
+                  {&task.weight, &task.bias});
 }
 
-Traits traits_of(const Backward& problem) {
-  Traits traits = describe(problem, true, {&problem.input, &problem.output_grad, &problem.sum_grad},
-                           {&problem.input_grad, &problem.residual_grad}, {&problem.weight});
-  for (const Rows& gradient : {problem.weight_grad, problem.bias_grad}) {
-    traits.in_place |=
-        gradient && (gradient.data == problem.mean || gradient.data == problem.inverse_deviation);
+Problem problem_of(const Backward& task) {
+  Problem problem = describe(task, true, {&task.input, &task.output_grad, &task.sum_grad},
+                             {&task.input_grad, &task.residual_grad}, {&task.weight});
+  for (const Rows& gradient : {task.weight_grad, task.bias_grad}) {
+    problem.in_place |=
+        gradient && (gradient.data == task.mean || gradient.data == task.inverse_deviation);
   }
-  return traits;
+  return problem;
 }
 
 std::ostream& operator<<(std::ostream& out, const Config& config) {
@@ -126,25 +126,25 @@ std::ostream& operator<<(std::ostream& out, const Config& config) {
              << (config.sums_columns ? ", sums columns" : "");
 }
 
-std::optional<Config> resident_config(const Traits& traits, const Shape& shape,
+std::optional<Config> resident_config(const Problem& problem, const Shape& shape,
                                       const DeviceFacts& device, bool portable) {
-  const int64_t blocks = ceil_div(traits.width, shape.threads * shape.columns);
-  if (traits.is_double || blocks == 0 || blocks > device.multiprocessors) return std::nullopt;
-  Config config{Config::Kernel::kResident, traits.run, shape.columns};
+  const int64_t blocks = ceil_div(problem.width, shape.threads * shape.columns);
+  if (problem.is_double || blocks == 0 || blocks > device.multiprocessors) return std::nullopt;
+  Config config{Config::Kernel::kResident, problem.run, shape.columns};
   config.blocks = static_cast<int>(blocks);
   config.row_threads =
-      static_cast<int>(count_row_threads(ceil_div(traits.width, blocks), shape.columns));
+      static_cast<int>(count_row_threads(ceil_div(problem.width, blocks), shape.columns));
   // The forward pass sums some rows twice, so rows that need a barrier cannot share a block.
-  const bool alone = blocks > 1 || (!traits.backward && config.row_threads > 32);
+  const bool alone = blocks > 1 || (!problem.backward && config.row_threads > 32);
   const int rows_at_once = alone ? 1 : shape.threads / config.row_threads;
   config.threads = rows_at_once * config.row_threads;
 
   // At its end the backward pass adds up its threads' sums in the same memory.
   const int elements = config.threads * config.columns;
   config.stages = shape.stages;
-  config.stage_bytes = traits.run == 1 ? 0 : elements * traits.read_bytes;
+  config.stage_bytes = problem.run == 1 ? 0 : elements * problem.read_bytes;
   config.shared_bytes =
-      std::max(config.stages * config.stage_bytes, traits.backward ? elements * 4 : 0);
+      std::max(config.stages * config.stage_bytes, problem.backward ? elements * 4 : 0);
   constexpr int kStaticBytes = 1024;
   if (config.shared_bytes + kStaticBytes > device.shared_bytes_per_block) return std::nullopt;
 
@@ -154,38 +154,38 @@ std::optional<Config> resident_config(const Traits& traits, const Shape& shape,
   if (config.is_direct()) {
     constexpr int kBytesAhead = 40 * 1024;  // For each multiprocessor.
     teams = INT_MAX;
-    config.rows_ahead = static_cast<int>(
-        ceil_div(int64_t{device.multiprocessors} * kBytesAhead, traits.width * traits.read_bytes));
+    config.rows_ahead = static_cast<int>(ceil_div(int64_t{device.multiprocessors} * kBytesAhead,
+                                                  problem.width * problem.read_bytes));
   } else if (blocks > 1) {
     const bool fits = config.on_hopper && blocks <= DeviceFacts::kMaxClusterSize;
     const int clusters = fits ? device.resident_clusters.at(blocks) : 0;
     config.on_hopper = clusters > 0;
     teams = clusters > 0 ? clusters * per_multiprocessor : device.multiprocessors / blocks;
   }
-  config.teams = static_cast<int>(std::min(teams, ceil_div(traits.rows, rows_at_once)));
+  config.teams = static_cast<int>(std::min(teams, ceil_div(problem.rows, rows_at_once)));
   return config;
 }
 
-Config general_config(const Traits& traits, const DeviceFacts& device) {
+Config general_config(const Problem& problem, const DeviceFacts& device) {
   // Enough blocks to fill the card, but few enough that each can add up its row's.
-  const int64_t blocks = std::clamp<int64_t>(traits.width / 4096, 1, kGeneralThreads);
-  const int64_t teams = ceil_div(8 * device.multiprocessors, traits.width / kGeneralThreads + 1);
+  const int64_t blocks = std::clamp<int64_t>(problem.width / 4096, 1, kGeneralThreads);
+  const int64_t teams = ceil_div(8 * device.multiprocessors, problem.width / kGeneralThreads + 1);
   return {.blocks = static_cast<int>(blocks),
-          .teams = static_cast<int>(std::min(teams, traits.rows))};
+          .teams = static_cast<int>(std::min(teams, problem.rows))};
 }
 
-Config choose_config(const Traits& traits, const DeviceFacts& device, bool portable) {
-  Shape shape = choose_shape(traits, uses_hopper_path(device, portable));
+Config choose_config(const Problem& problem, const DeviceFacts& device, bool portable) {
+  Shape shape = choose_shape(problem, uses_hopper_path(device, portable));
   // Where shared memory is short, a stage goes first, and then the size of a block.
   while (shape.threads >= 128) {
-    if (auto config = resident_config(traits, shape, device, portable)) {
+    if (auto config = resident_config(problem, shape, device, portable)) {
       config->sums_columns =
-          traits.backward && config->on_hopper && has_few_rows(traits) && !traits.in_place;
+          problem.backward && config->on_hopper && has_few_rows(problem) && !problem.in_place;
       return *config;
     }
     shape.stages > 2 ? --shape.stages : shape.threads /= 2;
   }
-  return general_config(traits, device);
+  return general_config(problem, device);
 }
 
 }  // namespace hotlayers::norms

@@ -4,12 +4,12 @@
 #include <optional>
 
 #include "core/device.h"
-#include "ops/norm/problem.h"
+#include "ops/norm/task.h"
 
 namespace hotlayers::norms {
 
 /// What the choice of a kernel depends on.
-struct Traits {
+struct Problem {
   bool backward = false, is_double = false;
   int64_t rows = 0, width = 0;
   /// The neighbouring columns that a thread can move at once: 8 of aligned 16-bit rows, 4 of other
@@ -21,8 +21,8 @@ struct Traits {
   bool in_place = false;
 };
 
-Traits traits_of(const Forward& problem);
-Traits traits_of(const Backward& problem);
+Problem problem_of(const Forward& task);
+Problem problem_of(const Backward& task);
 
 /// A *team* of blocks takes a row at a time, or a single block takes several.
 struct Config {
@@ -71,11 +71,11 @@ struct Shape {
 };
 
 /// Nothing, if the card cannot run it.
-std::optional<Config> resident_config(const Traits& traits, const Shape& shape,
+std::optional<Config> resident_config(const Problem& problem, const Shape& shape,
                                       const DeviceFacts& device, bool portable);
-Config general_config(const Traits& traits, const DeviceFacts& device);
+Config general_config(const Problem& problem, const DeviceFacts& device);
 
 /// The shipped rules.
-Config choose_config(const Traits& traits, const DeviceFacts& device, bool portable);
+Config choose_config(const Problem& problem, const DeviceFacts& device, bool portable);
 
 }  // namespace hotlayers::norms

@@ -84,6 +84,7 @@ class Backward {
   ConvTask make_features_task(const TensorView& features_grad) const {
     ConvTask task{args_.reversed.value_or(args_.map), args_.output_grad,
                   sparse::by_group(args_.weight, args_.groups), features_grad};
+    task.name = "sparse_conv_backward (input)";
     ConstTensorView& weight = task.weight;
     std::swap(weight.shape[2], weight.shape[3]);
     std::swap(weight.strides[2], weight.strides[3]);

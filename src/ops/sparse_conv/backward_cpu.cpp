@@ -62,18 +62,8 @@ void weight_grad_cpu(const WeightGradTask& task) {
 
 void bias_grad_cpu(const GatherTable& table, const ConstTensorView& output_grad,
                    const TensorView& bias_grad) {
-  std::vector<double> totals(output_grad.shape[1]);
-  cpu::dispatch_float(output_grad.dtype, [&]<class T>(T) {
-    const Matrix<const T> values(output_grad);
-    for (int row = 0; row < *table.count; ++row) {
-      for (int64_t column = 0; column < values.columns; ++column) {
-        totals[column] += static_cast<cpu::Accumulator<T>>(values(row, column));
-      }
-    }
-  });
-  for (int64_t column = 0; column < std::ssize(totals); ++column) {
-    cpu::store(bias_grad, column * bias_grad.strides[0], totals[column]);
-  }
+  const DenseMatrix<double> sums = cpu::column_sums(output_grad, *table.count);
+  for (int64_t i = 0; i < sums.cols(); ++i) cpu::store_column(bias_grad, i, sums(0, i));
 }
 
 void merge_cells_cpu(const GatherTable& table, const ConstTensorView& output_grad,

@@ -29,9 +29,9 @@ class Convolution {
         group_inputs_(task.weight.shape[2]),
         group_outputs_(task.weight.shape[3]),
         weights_(table_.taps * group_inputs_, output_.columns),
-        scale_(per_column(task.scale, 1)),
-        shift_(per_column(task.shift, 0)) {
-    if (task.norm) fold(*task.norm);
+        scale_(cpu::load_columns<Sum>(task.scale, output_.columns, 1)),
+        shift_(cpu::load_columns<Sum>(task.shift, output_.columns, 0)) {
+    if (task.batch_norm) fold(*task.batch_norm);
     const Dims& strides = task.weight.strides;
 #pragma omp parallel for
     for (int64_t row = 0; row < weights_.rows(); ++row) {
@@ -51,26 +51,17 @@ class Convolution {
       const int slots = std::min(kTileSlots, count - first);
       finish_tile(first, multiply_tile(first, slots));
     }
-    if (task_.sums) sum_columns(Matrix<double>(*task_.sums), count);
+    if (task_.sums) cpu::fill(Matrix<double>(*task_.sums), cpu::column_sums(task_.output, count));
   }
 
  private:
-  std::vector<Sum> per_column(const std::optional<ConstTensorView>& view, Sum otherwise) const {
-    std::vector<Sum> values(output_.columns, otherwise);
-    for (int64_t column = 0; view && column < output_.columns; ++column) {
-      values[column] = static_cast<Sum>(cpu::load(*view, column * view->strides[0]));
-    }
-    return values;
-  }
-
   void fold(const FrozenBatchNorm& norm) {
-    const auto mean = per_column(norm.mean, 0);
-    const auto variance = per_column(norm.variance, 1);
-    const auto weight = per_column(norm.weight, 1);
-    const auto bias = per_column(norm.bias, 0);
+    using cpu::load_column;
     for (int64_t i = 0; i < output_.columns; ++i) {
-      batch_norm::fold({mean[i], variance[i]}, weight[i], bias[i], norm.epsilon, scale_[i],
-                       shift_[i]);
+      batch_norm::fold(
+          {load_column(norm.running_mean, i, 0), load_column(norm.running_variance, i, 1)},
+          load_column(norm.weight, i, 1), load_column(norm.bias, i, 0), norm.epsilon, scale_[i],
+          shift_[i]);
     }
   }
 
@@ -110,28 +101,13 @@ class Convolution {
     }
   }
 
-  void sum_columns(const Matrix<double>& sums, int rows) const {
-#pragma omp parallel for
-    for (int64_t column = 0; column < output_.columns; ++column) {
-      double total = 0;
-      double squares = 0;
-      for (int row = 0; row < rows; ++row) {
-        const auto value = static_cast<double>(static_cast<Sum>(output_(row, column)));
-        total += value;
-        squares += value * value;
-      }
-      sums(0, column) = total;
-      sums(1, column) = squares;
-    }
-  }
-
   const ConvTask& task_;
   GatherTable table_;
   Matrix<const T> features_;
   Matrix<T> output_;
   int64_t group_inputs_, group_outputs_;
   DenseMatrix<Sum> weights_;
-  std::vector<Sum> scale_, shift_;
+  cpu::Row<Sum> scale_, shift_;
 };
 
 }  // namespace

@@ -1,9 +1,8 @@
 #include <optional>
 
 #include "core/workspace.h"
-#include "gpu/aligned_matrix.h"
+#include "gpu/aligned_rows.h"
 #include "gpu/column_sums.h"
-#include "gpu/copy_matrix.h"
 #include "gpu/gather_gemm/parameters.h"
 #include "gpu/runtime.h"
 #include "ops/sparse_conv/backends.h"
@@ -15,7 +14,7 @@ using gpu::AlignedMatrix;
 using gpu::GemmConfig;
 
 gpu::GemmParameters parameters_of(const ConvTask& task) {
-  return {task.weight, task.scale, task.shift, task.norm};
+  return {task.weight, task.scale, task.shift, task.batch_norm};
 }
 
 struct Scratch {
@@ -39,27 +38,10 @@ struct Scratch {
 
 GemmLaunch plan_launch(const ConvTask& task, const Scratch& scratch) {
   const gpu::PackedParameters& packed = scratch.packed;
-  const int element_bytes = size_of(packed.dtype);
+  const AlignedMatrix* residual = scratch.residual ? &*scratch.residual : nullptr;
   return {
-      packed.config,
-      packed.dtype,
-      GatherTable(task.map),
-      {.input = static_cast<const std::byte*>(scratch.features.view.data),
-       .input_pitch = scratch.features.stride() * element_bytes,
-       .input_bytes = scratch.features.columns() * element_bytes,
-       .weights = packed.weights,
-       .steps_per_tap = packed.steps_per_tap,
-       .column_tiles = packed.column_tiles,
-       .claimed_tiles = packed.claimed_tiles},
-      {.output = scratch.output.view.data,
-       .residual = scratch.residual ? scratch.residual->view.data : nullptr,
-       .output_stride = scratch.output.stride(),
-       .residual_stride = scratch.residual ? scratch.residual->stride() : 0,
-       .columns = scratch.output.columns(),
-       .scale_and_shift = task.scale || task.shift || task.norm ? packed.scale_and_shift : nullptr,
-       .partials = scratch.partials,
-       .padded_columns = packed.padded_columns(),
-       .relu = task.relu}};
+      packed.config, packed.dtype, GatherTable(task.map), packed.operands(scratch.features),
+      packed.complete(gpu::Epilogue::of(scratch.output, residual, scratch.partials, task.relu))};
 }
 
 void launch_gemm(const Context& context, const GemmLaunch& gemm) {
@@ -80,19 +62,17 @@ size_t conv_cuda_workspace(const ConvTask& task, const GemmConfig& config) {
 }
 
 void conv_cuda(const Context& context, const ConvTask& task, const GemmConfig& config) {
-  const gpu::OperatorScope scope(context, "hotlayers::sparse_conv");
+  const gpu::OperatorScope scope(context, task.name);
   Arena arena(context.workspace);
   const Scratch scratch(arena, task, config);
   const GemmLaunch gemm = plan_launch(task, scratch);
 
   if (gemm.tiles() > 0) {
     scratch.packed.pack(context, parameters_of(task));
-    scratch.features.load(context, task.features);
-    if (task.residual && scratch.residual) scratch.residual->load(context, *task.residual);
+    scratch.features.load(context);
+    if (scratch.residual) scratch.residual->load(context);
     launch_gemm(context, gemm);
-    if (scratch.output.is_stand_in) {
-      gpu::copy_matrix(context, scratch.output.view, task.output, gemm.table.count);
-    }
+    scratch.output.store(context, gemm.table.count);
   }
   if (task.sums) {
     gpu::finish_column_sums(context, scratch.partials, *task.sums,

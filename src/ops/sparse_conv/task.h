@@ -29,13 +29,15 @@ struct ConvTask {
   std::optional<ConstTensorView> scale, shift, residual;
   bool relu = false;
   std::optional<TensorView> sums;
-  std::optional<FrozenBatchNorm> norm;
+  std::optional<FrozenBatchNorm> batch_norm;
+  /// In a profile.
+  const char* name = "sparse_conv";
 
   static ConvTask of(const SparseConvArgs& args) {
-    return {args.map,      args.features, by_group(args.weight, args.groups),
-            args.output,   args.scale,    args.shift,
-            args.residual, args.relu,     args.sums,
-            args.norm};
+    return {args.map,       args.features, by_group(args.weight, args.groups),
+            args.output,    args.scale,    args.shift,
+            args.residual,  args.relu,     args.sums,
+            args.batch_norm};
   }
 };
 

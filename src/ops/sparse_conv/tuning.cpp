@@ -25,25 +25,14 @@ bool can_run(const GemmConfig& config, const ConvProblem& problem, const DeviceF
 /// choice is within 1% of the fastest config on average, and within 20% at worst.
 std::pair<int, double> rank(const GemmConfig& config, const ConvProblem& problem,
                             const DeviceFacts& device) {
-  const int column_tiles = ceil_div(problem.output_channels, config.tile_columns);
-  const auto tiles = static_cast<double>(ceil_div(problem.rows, config.tile_rows) * column_tiles);
-  // With few tiles, the time is that of the dearest. With many, it is their sum over the card.
-  const auto rounds = [&](double share_of_an_sm) {
-    return std::max(1.0, share_of_an_sm * tiles / device.multiprocessors);
-  };
-  // A step has a fixed cost, which is why each size counts for more than it is.
-  switch (config.kernel) {
-    case Kernel::kResident: {
-      // From 64 channels on, wgmma is faster. A second column tile gathers every row again.
-      const int order = config.step_bytes <= 64 ? 0 : 2;
-      return {column_tiles <= 1 ? order : 4, config.step_weight_bytes()};
-    }
-    case Kernel::kHopper:
-      return {1, (config.tile_rows + 32) * (config.tile_columns + 64) * rounds(0.6)};
-    default:
-      return {3, rounds(0.2) * ceil_div(input_bytes(problem), config.step_bytes) *
-                     (config.step_bytes + 128) * (config.tile_columns + 64)};
+  if (config.kernel == Kernel::kResident) {
+    // From 64 channels on, wgmma is faster. A second column tile gathers every row again.
+    const int order = config.step_bytes <= 64 ? 0 : 2;
+    return {problem.output_channels <= config.tile_columns ? order : 4, config.step_weight_bytes()};
   }
+  return {config.kernel == Kernel::kHopper ? 1 : 3,
+          config.cost(problem.rows, input_bytes(problem), problem.output_channels,
+                      device.multiprocessors)};
 }
 
 ConvProblem problem_of(const Context& context, const SparseMap& map, const ConstTensorView& input,

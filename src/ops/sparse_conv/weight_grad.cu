@@ -1,7 +1,6 @@
 // The weight gradient: blocks write partial sums, and a second kernel adds them in a fixed order.
 
 #include "core/workspace.h"
-#include "gpu/aligned_matrix.h"
 #include "ops/sparse_conv/backends.h"
 #include "ops/sparse_conv/weight_grad.cuh"
 
@@ -71,17 +70,11 @@ struct Scratch {
   Scratch(Arena& arena, const WeightGradTask& task, const WeightGradPlan& plan)
       : features(arena, task.features),
         output_grad(arena, task.output_grad),
-        input_tiles(ceil_div(features.columns(), plan.config.tile)),
-        output_tiles(ceil_div(output_grad.columns(), plan.config.tile)),
+        input_tiles(ceil_div(features.columns, plan.config.tile)),
+        output_tiles(ceil_div(output_grad.columns, plan.config.tile)),
         partials(arena.take(int64_t{input_tiles} * output_tiles * plan.blocks * plan.config.tile *
                             plan.config.tile * size_of(accumulator_type(task.features.dtype)))) {}
 };
-
-GatheredRows rows_of(const gpu::AlignedMatrix& matrix) {
-  const int size = size_of(matrix.view.dtype);
-  return {static_cast<const std::byte*>(matrix.view.data),
-          static_cast<uint32_t>(matrix.stride() * size), matrix.columns() * size};
-}
 
 }  // namespace
 
@@ -91,19 +84,19 @@ size_t weight_grad_cuda_workspace(const WeightGradTask& task, const WeightGradPl
 
 void weight_grad_cuda(const Context& context, const WeightGradTask& task,
                       const WeightGradPlan& plan) {
-  const gpu::OperatorScope scope(context, "hotlayers::sparse_conv_backward (weight)");
+  const gpu::OperatorScope scope(context, "sparse_conv_backward (weight)");
   Arena arena(context.workspace);
   const Scratch scratch(arena, task, plan);
   const int tiles = scratch.input_tiles * scratch.output_tiles;
   if (tiles == 0) return;
-  scratch.features.load(context, task.features);
-  scratch.output_grad.load(context, task.output_grad);
+  scratch.features.load(context);
+  scratch.output_grad.load(context);
 
   const WeightGradLaunch launch{plan,
                                 task.features.dtype,
                                 GatherTable(task.map),
-                                rows_of(scratch.features),
-                                rows_of(scratch.output_grad),
+                                scratch.features,
+                                scratch.output_grad,
                                 scratch.input_tiles,
                                 scratch.output_tiles,
                                 scratch.partials};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "gpu/aligned_rows.h"
 #include "gpu/async_copy.cuh"
 #include "gpu/runtime.cuh"
 #include "gpu/weight_grad/shape.cuh"
@@ -8,18 +9,11 @@
 
 namespace hotlayers::sparse {
 
-/// Aligned rows of an input or of the output's gradient.
-struct GatheredRows {
-  const std::byte* data;
-  uint32_t pitch;
-  int bytes;
-};
-
 struct WeightGradLaunch {
   WeightGradPlan plan;
   DType dtype;
   GatherTable table;
-  GatheredRows inputs, outputs;
+  gpu::AlignedRows inputs, outputs;
   int input_tiles, output_tiles;
   /// Accumulators [output tile][input tile][block][output][input].
   void* partials;
@@ -59,9 +53,10 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
     for (int i = 0; i < Shape::kPairs * kRowUnits && pairs > 0; i += Shape::kThreads) {
       const int row = (i + threadIdx.x) / kRowUnits;
       const int unit = (i + threadIdx.x) % kRowUnits;
-      const auto copy = [&](uint32_t to, const GatheredRows& from, uint32_t source, int byte) {
-        gpu::copy_or_zero_async(to, from.data + byte + uint64_t{source} * from.pitch,
-                                row >= pairs || byte >= from.bytes);
+      const auto copy = [&](uint32_t to, const gpu::AlignedRows& from, uint32_t source, int byte) {
+        const uint32_t pitch = from.stride * sizeof(T);
+        gpu::copy_or_zero_async(to, from.data + byte + uint64_t{source} * pitch,
+                                row >= pairs || byte >= from.columns * int{sizeof(T)});
       };
       const auto pair = queue[row];
       const uint32_t to = first + Product::place(row, unit);

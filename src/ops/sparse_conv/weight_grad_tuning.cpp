@@ -40,10 +40,9 @@ std::vector<WeightGradPlan> candidate_plans(const ConvProblem& problem, const De
 }
 
 WeightGradPlan plan_weight_grad(const ConvProblem& problem, const DeviceFacts& device) {
-  // Each tile gathers its share of both rows again, and a gather has a fixed cost. wgmma takes
-  // three quarters of the time. Of equals, the first in the table wins.
+  // Of equals, the first in the table wins.
   return std::ranges::min(candidate_plans(problem, device), {}, [&](const WeightGradPlan& plan) {
-    return tiles_of(plan.config, problem) * (plan.config.tile + 16) * (plan.config.hopper ? 3 : 4);
+    return plan.config.cost(tiles_of(plan.config, problem));
   });
 }
 

@@ -27,7 +27,9 @@ size_t copy_dense_cuda_workspace(const Context& context, const Grid& grid, int r
 }
 
 void copy_dense_cuda(const Context& context, const DenseCopyProblem& problem) {
-  const gpu::OperatorScope scope(context, "hotlayers::sparse_dense");
+  const gpu::OperatorScope scope(context, problem.direction == DenseCopyProblem::Direction::kScatter
+                                              ? "scatter_to_dense"
+                                              : "gather_from_dense");
   const int capacity = problem.sites.capacity();
   const unsigned blocks = ceil_div<unsigned>(std::max(capacity, 1), kBlockRows);
   // With channels first, it is neighbouring rows that lie side by side in the dense tensor.

@@ -60,7 +60,7 @@ size_t find_dense_sites_cuda_workspace(const Context& context, const Grid& grid)
 }
 
 void find_dense_sites_cuda(const Context& context, const DenseSitesProblem& problem) {
-  const gpu::OperatorScope scope(context, "hotlayers::find_dense_sites");
+  const gpu::OperatorScope scope(context, "find_dense_sites");
   const DenseGrid& dense = problem.dense;
   Arena arena(context.workspace);
   Scratch scratch(arena, dense.grid);

@@ -22,13 +22,12 @@ sparse::DenseGrid checked_dense(const Check& check, const ConstTensorView& dense
 }
 
 void copy_dense(const Check& check, const Context& context, Direction direction,
-                const DenseSites& sites, const ConstTensorView& features,
+                const SparseSites& sites, const ConstTensorView& features,
                 const ConstTensorView& dense, SparseStatus* status) {
   const sparse::DenseGrid grid = checked_dense(check, dense);
   // The sort only brings together the rows of a cell, so distinct rows are as good as sorted.
   const sparse::SiteList list = sparse::checked_sites(
-      check, "indices",
-      {sites.sites.indices, sites.sites.count, sites.sites.sorted || sites.distinct},
+      check, "indices", {sites.indices, sites.count, sites.sorted || sites.distinct},
       dense.shape.size() - 2);
   check.tensor("features", features, {list.capacity(), grid.channels}, {dense.dtype});
   if (direction == Direction::kScatter) {
@@ -37,11 +36,9 @@ void copy_dense(const Check& check, const Context& context, Direction direction,
     check.writable("features", features);
   }
   check.disjoint("features", features, "dense", dense);
-  check.that(status != nullptr, "status is null, expected memory on the device");
+  check.status(status);
   check.workspace(context, sparse_dense_workspace(context, dense.shape, list.capacity()));
-  const TensorView rows(const_cast<void*>(features.data), features.dtype, features.device,
-                        features.shape, features.strides);
-  const sparse::DenseCopyProblem problem{direction, grid, list, rows, status};
+  const sparse::DenseCopyProblem problem{direction, grid, list, as_writable(features), status};
   if constexpr (kHasCuda) {
     if (context.device.is_cuda()) return copy_dense_cuda(context, problem);
   }
@@ -62,14 +59,14 @@ size_t sparse_dense_workspace(const Context& context, const Dims& dense_shape, i
   return 0;
 }
 
-void scatter_to_dense(const Context& context, const DenseSites& sites,
+void scatter_to_dense(const Context& context, const SparseSites& sites,
                       const ConstTensorView& features, const TensorView& dense,
                       SparseStatus* status) {
   copy_dense(Check("scatter_to_dense", context), context, Direction::kScatter, sites, features,
              dense, status);
 }
 
-void gather_from_dense(const Context& context, const DenseSites& sites,
+void gather_from_dense(const Context& context, const SparseSites& sites,
                        const ConstTensorView& dense, const TensorView& features,
                        SparseStatus* status) {
   copy_dense(Check("gather_from_dense", context), context, Direction::kGather, sites, features,
@@ -92,7 +89,7 @@ void find_dense_sites(const Context& context, const ConstTensorView& dense,
       checked_dense(check, dense),
       sparse::checked_sites(check, "indices", {indices}, dense.shape.size() - 2), status};
   check.writable("indices", indices);
-  check.that(status != nullptr, "status is null, expected memory on the device");
+  check.status(status);
   check.workspace(context, find_dense_sites_workspace(context, dense.shape));
   if constexpr (kHasCuda) {
     if (context.device.is_cuda()) return find_dense_sites_cuda(context, problem);

@@ -19,7 +19,7 @@ __global__ void spread_gradient(const __grid_constant__ GlobalPool pool, Matrix<
 void global_pool_backward_cuda(const Context& context, const GlobalPool& pool,
                                const ConstTensorView& output_grad,
                                const TensorView& features_grad) {
-  const gpu::OperatorScope scope(context, "hotlayers::sparse_global_pool_backward");
+  const gpu::OperatorScope scope(context, "sparse_global_pool_backward");
   gpu::dispatch_float(output_grad.dtype, [&]<class T>(T) {
     const Matrix<T> rows(features_grad);
     gpu::launch_for_each(spread_gradient<T>, rows.rows * gpu::kWarpSize, context.stream, pool,

@@ -87,7 +87,7 @@ size_t global_pool_cuda_workspace(const Context& context, const GlobalPool& pool
 void global_pool_cuda(const Context& context, const GlobalPool& pool,
                       const ConstTensorView& features, const TensorView& output,
                       SparseStatus* status) {
-  const gpu::OperatorScope scope(context, "hotlayers::sparse_global_pool");
+  const gpu::OperatorScope scope(context, "sparse_global_pool");
   const cudaStream_t stream = context.stream;
   const int64_t samples = pool.grid.batch_size;
   const int64_t channels = pool.sources.columns;

@@ -110,7 +110,7 @@ size_t build_map_cuda_workspace(const Context& context, const Window& window,
 }
 
 void build_map_cuda(const Context& context, const MapProblem& problem) {
-  const gpu::OperatorScope scope(context, "hotlayers::build_sparse_map");
+  const gpu::OperatorScope scope(context, "build_sparse_map");
   dispatch_key(larger_grid(problem.window), [&]<class Key>(Key) { build<Key>(context, problem); });
 }
 

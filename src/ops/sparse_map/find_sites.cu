@@ -73,7 +73,7 @@ size_t find_sites_cuda_workspace(const Context& context, const Window& window, i
 }
 
 void find_sites_cuda(const Context& context, const SitesProblem& problem) {
-  const gpu::OperatorScope scope(context, "hotlayers::find_output_sites");
+  const gpu::OperatorScope scope(context, "find_output_sites");
   const cudaStream_t stream = context.stream;
   dispatch_key(problem.window.output, [&]<class Key>(Key) {
     Arena arena(context.workspace);

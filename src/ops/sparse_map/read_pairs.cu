@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kThreads) list_pairs(PairsProblem problem) {
 }  // namespace
 
 void read_pairs_cuda(const Context& context, const PairsProblem& problem) {
-  const gpu::OperatorScope scope(context, "hotlayers::read_sparse_pairs");
+  const gpu::OperatorScope scope(context, "read_sparse_pairs");
   gpu::launch(list_pairs, {problem.table.taps, kThreads, 0, context.stream}, problem);
 }
 

@@ -52,7 +52,7 @@ size_t reverse_map_cuda_workspace(const Context& context, const Window& window,
 }
 
 void reverse_map_cuda(const Context& context, const ReversalProblem& problem) {
-  const gpu::OperatorScope scope(context, "hotlayers::reverse_sparse_map");
+  const gpu::OperatorScope scope(context, "reverse_sparse_map");
   const cudaStream_t stream = context.stream;
   const int64_t rows = problem.shape.input_rows;
   Arena arena(context.workspace);

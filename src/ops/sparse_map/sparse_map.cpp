@@ -67,7 +67,7 @@ void find_output_sites(const Context& context, const SparseGeometry& geometry,
   const Check check("find_output_sites", context);
   const Window window(check, geometry);
   check.that(!window.submanifold, "the geometry is submanifold, so its outputs are its inputs");
-  check.that(status != nullptr, "status is null, expected memory on the device");
+  check.status(status);
   const sparse::SitesProblem problem{
       window, checked_sites(check, "input.indices", input, window.rank),
       checked_sites(check, "indices", {indices}, window.rank), status};
@@ -96,7 +96,7 @@ void build_sparse_map(const Context& context, const SparseGeometry& geometry,
   const Check check("build_sparse_map", context);
   const Window window(check, geometry);
   check_map(check, map);
-  check.that(status != nullptr, "status is null, expected memory on the device");
+  check.status(status);
   // A row that reads only itself has no neighbours to find.
   SparseSites searched = input;
   searched.sorted |= window.submanifold && window.taps == 1;

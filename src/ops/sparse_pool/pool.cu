@@ -23,12 +23,12 @@ void run(const Context& context, const Args& args, const TensorView& result) {
 }  // namespace
 
 void pool_cuda(const Context& context, const SparsePoolArgs& args) {
-  const gpu::OperatorScope scope(context, "hotlayers::sparse_pool");
+  const gpu::OperatorScope scope(context, "sparse_pool");
   run<PoolForward>(context, args, args.output);
 }
 
 void pool_cuda(const Context& context, const SparsePoolBackwardArgs& args) {
-  const gpu::OperatorScope scope(context, "hotlayers::sparse_pool_backward");
+  const gpu::OperatorScope scope(context, "sparse_pool_backward");
   run<PoolBackward>(context, args, args.features_grad);
 }
 

@@ -63,7 +63,7 @@ struct Copies {
   std::byte* stacked;
 };
 
-void copy_on_cpu(const Copies& copies);
-void copy_on_gpu(const Context& context, const Copies& copies);
+void copy_cpu(const Copies& copies);
+void copy_cuda(const Context& context, const Copies& copies);
 
 }  // namespace hotlayers::stacking

@@ -26,7 +26,7 @@ void copy_runs(const Copies& copies, int64_t tensor, int64_t first, int64_t end)
 
 }  // namespace
 
-void copy_on_cpu(const Copies& copies) {
+void copy_cpu(const Copies& copies) {
   const int64_t run = copies.layout.run;
   const int64_t runs = copies.layout.runs();
   const int64_t tensors = std::ssize(copies.separate);

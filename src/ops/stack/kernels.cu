@@ -201,7 +201,7 @@ void launch(const Context& context, const Copies& copies) {
 
 }  // namespace
 
-void copy_on_gpu(const Context& context, const Copies& copies) {
+void copy_cuda(const Context& context, const Copies& copies) {
   constexpr int kFew = 32;
   copies.separate.size() <= kFew ? launch<kFew>(context, copies)
                                  : launch<kMaxTensors>(context, copies);

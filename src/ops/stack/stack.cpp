@@ -56,9 +56,9 @@ void copy_all(const Context& context, Copies::Way way, std::span<const View> vie
     const Copies copies{way, layout, pointers,
                         bytes_of(stacked) + static_cast<int64_t>(first) * layout.pitch};
     if (!context.device.is_cuda()) {
-      copy_on_cpu(copies);
+      copy_cpu(copies);
     } else if constexpr (kHasCuda) {
-      copy_on_gpu(context, copies);
+      copy_cuda(context, copies);
     }
   }
 }
@@ -87,7 +87,7 @@ Layout Layout::of(const ConstTensorView& separate, const ConstTensorView& stacke
 
 }  // namespace stacking
 
-Dims stack_shape(std::span<const ConstTensorView> inputs, int64_t axis) {
+Dims stack_output_shape(std::span<const ConstTensorView> inputs, int64_t axis) {
   const Check check = Check("stack").on(inputs.empty() ? Device::cpu() : inputs[0].device);
   return stacking::check_inputs(check, inputs, axis);
 }
@@ -101,7 +101,7 @@ void stack(const Context& context, std::span<const ConstTensorView> inputs, int6
   for (size_t i = 0; i < inputs.size(); ++i) {
     check.disjoint("output", output, stacking::name_of("inputs", i).c_str(), inputs[i]);
   }
-  gpu::in_scope(context, "hotlayers::stack", [&] {
+  gpu::in_scope(context, "stack", [&] {
     stacking::copy_all(context, stacking::Copies::Way::kStack, inputs, output,
                        stacking::check_axis(check, axis, shape.size()));
   });
@@ -122,7 +122,7 @@ void unstack(const Context& context, const ConstTensorView& input, int64_t axis,
     check.writable(name.c_str(), outputs[i]);
     check.disjoint(name.c_str(), outputs[i], "input", input);
   }
-  gpu::in_scope(context, "hotlayers::unstack", [&] {
+  gpu::in_scope(context, "unstack", [&] {
     stacking::copy_all(context, stacking::Copies::Way::kUnstack, outputs, input, at);
   });
 }

@@ -109,7 +109,7 @@ size_t voxelize_cuda_workspace(const Context& context, const Grid& grid, int poi
 
 void voxelize_cuda(const Context& context, const Voxelizer& voxelizer,
                    const ConstTensorView& points, SparseStatus* status) {
-  const gpu::OperatorScope scope(context, "hotlayers::voxelize");
+  const gpu::OperatorScope scope(context, "voxelize");
   dispatch_key(voxelizer.grid(), [&]<class Key>(Key) {
     dispatch_points(
         points, [&](const auto& matrix) { group_points<Key>(context, voxelizer, matrix, status); });

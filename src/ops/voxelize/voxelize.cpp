@@ -6,6 +6,32 @@
 #include "ops/voxelize/backends.h"
 
 namespace hotlayers {
+namespace {
+
+sparse::Grid check_arguments(const Check& check, const VoxelizeArgs& args) {
+  constexpr int64_t kAny = Check::kAny;
+  const sparse::Grid grid = sparse::checked_grid(check, 1, voxel_grid_shape(args.grid));
+  check.tensor("points", args.points, {kAny, kAny}, {DType::kFloat32, DType::kFloat64});
+  const int64_t points = args.points.shape[0];
+  sparse::check_rows(check, "points", points);
+  const int64_t features = args.points.shape[1];
+  check.that(features >= args.grid.axes, "points has ", features, " columns, expected at least ",
+             args.grid.axes);
+  check.tensor("voxels", args.voxels, {kAny, kAny, features}, {DType::kFloat32});
+  const int64_t capacity = args.voxels.shape[0];
+  sparse::check_rows(check, "voxels", capacity);
+  check.tensor("indices", args.indices, {capacity, args.grid.axes}, {DType::kInt32});
+  check.tensor("counts", args.counts, {capacity}, {DType::kInt32});
+  check.tensor("voxel_ids", args.voxel_ids, {points}, {DType::kInt64});
+  check.writable("voxels", args.voxels);
+  check.writable("indices", args.indices);
+  check.writable("counts", args.counts);
+  check.writable("voxel_ids", args.voxel_ids);
+  check.disjoint("voxels", args.voxels, "points", args.points);
+  return grid;
+}
+
+}  // namespace
 
 Dims voxel_grid_shape(const VoxelGrid& grid) {
   const Check check("voxelize");
@@ -24,40 +50,22 @@ Dims voxel_grid_shape(const VoxelGrid& grid) {
   return Dims(std::span(shape).first(grid.axes));
 }
 
-size_t voxelize_workspace(const Context& context, const VoxelGrid& grid, int64_t points) {
-  const Check check("voxelize", context, Check::Purpose::kQuery);
-  const sparse::Grid cells = sparse::checked_grid(check, 1, voxel_grid_shape(grid));
-  sparse::check_rows(check, "points", points);
+size_t voxelize_workspace(const Context& context, const VoxelizeArgs& args) {
+  const sparse::Grid grid =
+      check_arguments(Check("voxelize", context, Check::Purpose::kQuery), args);
   if constexpr (kHasCuda) {
     if (context.device.is_cuda()) {
-      return voxelize_cuda_workspace(context, cells, static_cast<int>(points));
+      return voxelize_cuda_workspace(context, grid, static_cast<int>(args.points.shape[0]));
     }
   }
   return 0;
 }
 
 void voxelize(const Context& context, const VoxelizeArgs& args, SparseStatus* status) {
-  constexpr int64_t kAny = Check::kAny;
   const Check check("voxelize", context);
-  const sparse::Grid grid = sparse::checked_grid(check, 1, voxel_grid_shape(args.grid));
-  check.tensor("points", args.points, {kAny, kAny}, {DType::kFloat32, DType::kFloat64});
-  const int64_t points = args.points.shape[0];
-  const int64_t features = args.points.shape[1];
-  check.that(features >= args.grid.axes, "points has ", features, " columns, expected at least ",
-             args.grid.axes);
-  check.tensor("voxels", args.voxels, {kAny, kAny, features}, {DType::kFloat32});
-  const int64_t capacity = args.voxels.shape[0];
-  sparse::check_rows(check, "voxels", capacity);
-  check.tensor("indices", args.indices, {capacity, args.grid.axes}, {DType::kInt32});
-  check.tensor("counts", args.counts, {capacity}, {DType::kInt32});
-  check.tensor("voxel_ids", args.voxel_ids, {points}, {DType::kInt64});
-  check.writable("voxels", args.voxels);
-  check.writable("indices", args.indices);
-  check.writable("counts", args.counts);
-  check.writable("voxel_ids", args.voxel_ids);
-  check.disjoint("voxels", args.voxels, "points", args.points);
-  check.that(status != nullptr, "status is null, expected memory on the device");
-  check.workspace(context, voxelize_workspace(context, args.grid, points));
+  const sparse::Grid grid = check_arguments(check, args);
+  check.status(status);
+  check.workspace(context, voxelize_workspace(context, args));
   const sparse::Voxelizer voxelizer(grid, args);
   if constexpr (kHasCuda) {
     if (context.device.is_cuda()) return voxelize_cuda(context, voxelizer, args.points, status);

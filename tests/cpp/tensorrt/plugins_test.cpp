@@ -126,14 +126,14 @@ TEST_P(Plugins, LayerNorm) {
                                random(kFloat32, {width}), random(dtype, {rows, width})};
       const Tensor output = blank(dtype, {rows, width});
       const Tensor sum = blank(dtype, {rows, width});
-      const NormArgs args{.norm = rms == 1 ? Norm::kRms : Norm::kLayer,
-                          .input = inputs[0].view(),
-                          .output = output.view(),
-                          .weight = inputs[1].view(),
-                          .bias = inputs[2].view(),
-                          .epsilon = 0.25,
-                          .residual = inputs[3].view(),
-                          .sum = sum.view()};
+      const NormalizeArgs args{.kind = rms == 1 ? Norm::kRms : Norm::kLayer,
+                               .input = inputs[0].view(),
+                               .output = output.view(),
+                               .weight = inputs[1].view(),
+                               .bias = inputs[2].view(),
+                               .epsilon = 0.25,
+                               .residual = inputs[3].view(),
+                               .sum = sum.view()};
       const size_t bytes = normalize_workspace(context(), args);
       EXPECT_LE(bytes, engine.workspace_bytes());
       normalize(context(bytes), args);
@@ -272,7 +272,7 @@ TEST_P(Plugins, SparseToDense) {
                              {420, 20, 5, 1, 60});
       const Tensor status = new_status();
       scatter_to_dense(context(sparse_dense_workspace(context(), dense.shape, rows)),
-                       {{indices.view()}}, features.view(), dense, status.data<SparseStatus>());
+                       {indices.view()}, features.view(), dense, status.data<SparseStatus>());
       expect_same(engine.run({features, indices})[0], expected);
     }
   }

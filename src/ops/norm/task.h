@@ -19,7 +19,7 @@ struct Rows {
   }
 };
 
-struct Problem {
+struct Task {
   Norm norm;
   int64_t rows, width;
   Rows input, weight;
@@ -30,13 +30,13 @@ struct Problem {
   HOTLAYERS_HOST_DEVICE bool centers() const { return norm == Norm::kLayer; }
 };
 
-struct Forward : Problem {
+struct Forward : Task {
   /// `sum` has its type even if it does not exist.
   Rows residual, bias, sum, output;
   double epsilon;
 };
 
-struct Backward : Problem {
+struct Backward : Task {
   Rows output_grad, sum_grad, input_grad, residual_grad, weight_grad, bias_grad;
 
   HOTLAYERS_HOST_DEVICE bool trains() const { return weight_grad || bias_grad; }
