@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import torch
 from torch.autograd import forward_ad
@@ -88,13 +88,6 @@ def refuse_create_graph(layer: str) -> None:
     """For a backward pass, whose results would otherwise count as constants."""
     if torch.is_grad_enabled():
         raise RuntimeError(f"hotlayers: {layer} has no second derivative, so no create_graph=True")
-
-
-def refuse_second_derivative(backward_operator: str, layer: str) -> None:
-    def refuse(ctx: Any, *gradients: Any) -> NoReturn:
-        raise RuntimeError(f"hotlayers: {layer} has no second derivative")
-
-    torch.library.register_autograd(f"hotlayers::{backward_operator}", refuse)
 
 
 def _allows_tf32(family: str) -> bool:

@@ -2,7 +2,9 @@
 
 import copy
 
+import comparison
 import torch
+from comparison import wide, with_gradients
 from torch import nn
 
 from hotlayers.nn import ConvBatchNorm2d
@@ -28,10 +30,6 @@ def random_images(*shape, device="cpu", dtype=torch.float32, channels_last=True)
     return torch.randn(shape).to(device, dtype, memory_format=layout).requires_grad_()
 
 
-def wide(tensor):
-    return None if tensor is None else tensor.detach().to("cpu", torch.float64).requires_grad_()
-
-
 def twin(module):
     return copy.deepcopy(module).to("cpu", torch.float64)
 
@@ -45,22 +43,9 @@ def in_torch(unit, x, residual=None, mask=None):
     return y.relu() if mask is None else y.relu().detach() + (y - y.detach()) * mask.cpu()
 
 
-def with_gradients(outputs, inputs):
-    """The outputs, then the gradients of a fixed random mix of them."""
-    generator = torch.Generator().manual_seed(1)
-    mix = [torch.randn(each.shape, generator=generator).bfloat16().to(each) for each in outputs]
-    inputs = [each for each in inputs if each is not None and each.requires_grad]
-    return [*outputs, *torch.autograd.grad(outputs, inputs, mix)]
-
-
 def assert_all_close(actual, expected, tolerance):
-    errors = []
-    for ours, exact in zip(actual, expected, strict=True):
-        assert ours.shape == exact.shape
-        difference = (ours.detach().to("cpu", torch.float64) - exact.detach().cpu()).norm()
-        # A bias before a batch's norm has a gradient of 0, which torch only comes near.
-        errors.append(float(difference / exact.detach().double().norm().clamp(min=0.1)))
-    assert all(each <= tolerance for each in errors), errors
+    """A bias before a batch's norm has a gradient of 0, which torch only comes near."""
+    comparison.assert_all_close(actual, expected, tolerance, least_norm=0.1)
 
 
 def check_unit(unit, x, residual=None, tolerance=None, run=None):

@@ -1,6 +1,8 @@
 """torch.nn.LSTM in float64 on the CPU, one sequence at a time."""
 
+import comparison
 import torch
+from comparison import assert_all_close, wide
 
 TOLERANCE = {torch.float16: 3e-3, torch.bfloat16: 2.5e-2, torch.float32: 5e-6, torch.float64: 1e-13}
 TF32_TOLERANCE = TOLERANCE[torch.float16]
@@ -14,10 +16,6 @@ def twin(lstm, kind=torch.nn.LSTM, **changes):
     other = kind(lstm.input_size, lstm.hidden_size, **options)
     other.load_state_dict(lstm.state_dict())
     return other
-
-
-def wide(tensor):
-    return tensor.detach().to("cpu", torch.float64).requires_grad_()
 
 
 def run_apart(lstm, x, state, lengths):
@@ -48,21 +46,7 @@ def with_gradients(result, inputs):
     """A result's tensors, then the gradients of a fixed random mix of them."""
     output, state = result
     tensors = [output.data if isinstance(output, tuple) else output, *state]
-    generator = torch.Generator().manual_seed(1)
-    mix = [torch.randn(each.shape, generator=generator).bfloat16().to(each) for each in tensors]
-    return [*tensors, *torch.autograd.grad(tensors, inputs, mix, materialize_grads=True)]
-
-
-def error(actual, expected):
-    assert actual.shape == expected.shape
-    actual, expected = (each.detach().to("cpu", torch.float64) for each in (actual, expected))
-    difference = (actual - expected).norm()
-    return 0.0 if difference == 0 else float(difference / expected.norm())
-
-
-def assert_all_close(actual, expected, tolerance):
-    errors = [error(*pair) for pair in zip(actual, expected, strict=True)]
-    assert all(each <= tolerance for each in errors), errors
+    return comparison.with_gradients(tensors, inputs, materialize_grads=True)
 
 
 def check_against_torch(lstm, x, state, tolerance, lengths=None):

@@ -4,6 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
+from comparison import error
 
 from hotlayers import spconv
 
@@ -12,10 +13,7 @@ TOLERANCE = {torch.float16: 6e-4, torch.bfloat16: 5e-3, torch.float32: 2e-6, tor
 
 def assert_close(actual, expected, dtype=None, roundings=1):
     """By relative norm, within a few roundings of `dtype`."""
-    assert actual.shape == expected.shape
-    tolerance = roundings * TOLERANCE[dtype or actual.dtype]
-    actual, expected = (each.detach().cpu().double() for each in (actual, expected))
-    assert (actual - expected).norm() <= tolerance * expected.norm()
+    assert error(actual, expected) <= roundings * TOLERANCE[dtype or actual.dtype]
 
 
 def random_input(shape, rows, channels, device, dtype=torch.float32, batch_size=2):

@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+import pickletools
 import random
 import types
 
 import pytest
 import torch
-from conv_oracle import assert_all_close, random_images, with_gradients
+from comparison import with_gradients
+from conv_oracle import assert_all_close, random_images
 from torch import nn
 from torch.nn import functional
 
@@ -16,6 +18,7 @@ from hotlayers import accelerate
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
 SCALE = 1.0
+LATEST = torch.ones(())
 
 
 def outcomes(model):
@@ -181,6 +184,30 @@ def views_a_transposed_input(self, x):
     return self.bn1(self.conv1(x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 2, 1))).view(3, -1)
 
 
+def reads_the_averages(self, x):
+    return self.bn1(self.conv1(x)) + self.bn1.running_mean[:, None, None] * 10
+
+
+def logs_a_list(self, x):
+    self.store.update(outputs=(outputs := []))
+    outputs.append(self.bn1(self.conv1(x)))
+    return self.store["outputs"][0]
+
+
+def asks_a_function_for_an_attribute(self, x):
+    return self.bn1(self.conv1(x)) * getattr(maybe, "gain", 3)
+
+
+def remember(x):
+    global LATEST
+    LATEST = x
+
+
+def reads_a_global_that_changes(self, x):
+    remember(x * 2)
+    return self.bn1(self.conv1(x)) * LATEST
+
+
 # Apart, since pytest rewrites the asserts of this file.
 exec("def asserts(self, x):\n assert x.dim() == 4, 'no'\n return self.bn1(self.conv1(x))")
 
@@ -230,6 +257,10 @@ def images(device="cpu"):
         (asks_for_attributes, "fused with batch norm, add"),
         (views_a_transposed_input, "fused with batch norm"),
         (globals()["asserts"], "fused with batch norm"),
+        (reads_the_averages, "averages are read elsewhere"),
+        (logs_a_list, "that it might change later"),
+        (asks_a_function_for_an_attribute, "fused with batch norm"),
+        (reads_a_global_that_changes, "which code that it calls might change"),
         (keeps_a_result, "sets the attribute last"),
         (stops_gradients, "has a try or a with"),
     ],
@@ -267,6 +298,7 @@ def add_a_hook(model):
         lambda model: setattr(model, "scale", 5),
         lambda model: setattr(model, "bn1", nn.GroupNorm(2, 8, dtype=torch.float64)),
         lambda model: setattr(model.conv1, "forward", torch.tanh),
+        lambda model: setattr(model.conv1, "_conv_forward", lambda x, *_: x.tanh()),
         lambda model: nn.utils.parametrizations.weight_norm(model.conv1),
         lambda model: setattr(model, "scale", torch.arange(6)),
         lambda model: model.bn1.eval(),
@@ -300,14 +332,50 @@ def test_an_own_call_and_a_class_attribute_count():
         assert_alike(model, plain, images())
 
 
-def test_what_a_hook_stores_is_seen():
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("kind", [nn.BatchNorm2d, Block])
+def test_a_patched_class_counts(kind, is_late, monkeypatch):
+    plain = nn.Sequential(Block()).double()
+    model = copy.deepcopy(plain)
+    if is_late:
+        accelerate(model)
+    monkeypatch.setattr(kind, "forward", lambda self, x: x.sin())
+    assert_alike(model if is_late else accelerate(model), plain, images())
+
+
+def test_none_that_becomes_a_parameter_counts():
+    def forward(self, x):
+        out = self.bn1(self.conv1(x))
+        return out if self.downsample is None else out * self.downsample
+
+    plain = block_with(forward)
+    model = accelerate(copy.deepcopy(plain))
+    for each in (model, plain):
+        each.downsample = nn.Parameter(torch.tensor(3.0))
+    assert_alike(model, plain, images())
+
+
+@pytest.mark.parametrize("is_input_last", [False, True])
+@pytest.mark.parametrize("is_model_last", [False, True])
+@pytest.mark.parametrize("forward", [Block.forward, residual_first])
+def test_the_memory_format_stays(forward, is_model_last, is_input_last):
+    layout = torch.channels_last if is_model_last else torch.contiguous_format
+    plain = block_with(forward).to(memory_format=layout)
+    x = images() if is_input_last else images().contiguous()
+    assert accelerate(copy.deepcopy(plain))(x).stride() == plain(x).stride()
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_what_a_hook_stores_is_seen(is_late):
     def forward(self, x):
         return self.bn1(self.conv1(x)) + self.conv2(x), self.seen
 
     model = block_with(forward)
     model.seen = None
+    if is_late:
+        accelerate(model)
     model.conv2.register_forward_hook(lambda *args: setattr(model, "seen", 7))
-    assert accelerate(model)(images())[1] == 7
+    assert (model if is_late else accelerate(model))(images())[1] == 7
 
 
 def test_a_shortcut_that_is_added_later():
@@ -354,11 +422,9 @@ def test_swapped_layers_keep_their_parameters(device):
     model = nn.ModuleList([nn.LSTM(6, 6, 2), nn.LayerNorm(6), nn.RMSNorm(6)]).to(device)
     plain, parameters = copy.deepcopy(model), list(model.parameters())
     accelerate(model)
-    assert [type(each) for each in model] == [
-        hotlayers.nn.LSTM,
-        hotlayers.nn.LayerNorm,
-        hotlayers.nn.RMSNorm,
-    ]
+    for layer, name in zip(model, ["LSTM", "LayerNorm", "RMSNorm"], strict=True):
+        assert isinstance(layer, getattr(hotlayers.nn, name))
+        assert isinstance(layer, getattr(nn, name))
     assert [*map(id, model.parameters())] == [*map(id, parameters)]
     x = torch.randn(5, 2, 6, device=device)
     ours, theirs = (
@@ -377,6 +443,17 @@ def test_a_copy_is_fused_and_has_its_own_weights(duplicate):
     assert list(other.state_dict()) == list(plain.state_dict())
     assert_alike(other, plain, images())
     assert torch_norms_in(other, images()) == 0
+
+
+def test_pickles_name_only_what_will_stay():
+    model = accelerate(nn.ModuleList([Block(), nn.LSTM(2, 2), nn.LayerNorm(2)]))
+    steps = pickletools.genops(stored := pickle.dumps(model, 2))
+    assert {name for _, name, _ in steps if str(name).startswith("hotlayers")} == {
+        "hotlayers._accelerate LSTM",
+        "hotlayers._accelerate.modules restore",
+        "hotlayers.nn LayerNorm",
+    }
+    assert isinstance(pickle.loads(stored)[1], hotlayers.nn.LSTM)
 
 
 def test_it_still_compiles_and_exports():
@@ -438,3 +515,5 @@ def test_bad_arguments():
         accelerate({})
     with pytest.raises(ValueError, match="max_rows is 0"):
         accelerate(Block(), max_rows=0)
+    with pytest.raises(TypeError, match="report is True"):
+        accelerate(Block(), report=True)

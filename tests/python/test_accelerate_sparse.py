@@ -5,7 +5,8 @@ import types
 
 import pytest
 import torch
-from conv_oracle import assert_all_close, with_gradients
+from comparison import as_if_trained, with_gradients
+from conv_oracle import assert_all_close
 from torch import nn
 
 from hotlayers import accelerate, spconv
@@ -57,20 +58,10 @@ NETWORKS = {
 }
 
 
-def randomised(make):
-    model = make()
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm1d):
-            nn.init.uniform_(module.weight, 0.5, 2)
-            nn.init.normal_(module.bias, std=0.2)
-            nn.init.normal_(module.running_mean, std=0.2)
-    return model
-
-
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_network_gives_the_same(device, name):
     make, channels, unfused = NETWORKS[name]
-    plain = randomised(make).to(device, torch.float64)
+    plain = as_if_trained(make()).to(device, torch.float64)
     lines, x = [], scan(150, channels, device, spread=3)
     model = accelerate(copy.deepcopy(plain), report=lines.append)
     assert [line.split(":")[0] for line in lines if "fused" not in line] == unfused
@@ -98,7 +89,7 @@ def test_a_network_gives_the_same(device, name):
 
 @pytest.mark.parametrize("training", [True, False])
 def test_autocast(device, training):
-    plain = randomised(NETWORKS["block"][0]).to(device).train(training)
+    plain = as_if_trained(NETWORKS["block"][0]()).to(device).train(training)
     model, x = accelerate(copy.deepcopy(plain)), scan(900, 8, device, torch.float32)
     with torch.autocast(device.type, torch.bfloat16):
         actual, expected = model(x).features, plain(x).features
@@ -106,16 +97,34 @@ def test_autocast(device, training):
     assert_all_close([actual], [expected], 2e-2)
 
 
-def test_no_rows(device):
-    model = accelerate(detector_backbone(spconv).to(device, torch.float64))
-    assert model(scan(0, 5, device)).features.shape == (0, 128)
-    assert all(
-        each.num_batches_tracked == 0 for each in model.modules() if hasattr(each, "momentum")
-    )
+def test_no_rows_reach_the_same_norms(device):
+    """SparseSequential skips them, and a hand-written block does not."""
+    plain = detector_backbone(spconv).to(device, torch.float64)
+    model = accelerate(copy.deepcopy(plain))
+    for each in (model, plain):
+        output = each(scan(0, 5, device)).features
+        assert output.shape == (0, 128)
+        output.sum().backward()
+    assert all(map(torch.equal, model.buffers(), plain.buffers()))
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert (ours.grad is None) == (theirs.grad is None)
+
+
+def add_if_alike(pair):
+    return pair[0] + pair[1] if len(pair[0].indices) == len(pair[1].indices) else pair[0]
+
+
+def test_sparse_tensors_in_a_tuple_reach_code_that_cannot_be_traced():
+    class Block(BasicBlock):
+        def forward(self, x):
+            return add_if_alike((self.bn2(self.conv2(x)), x))
+
+    plain, x = Block(8).double(), scan(50, 8, "cpu")
+    assert_all_close([accelerate(copy.deepcopy(plain))(x).features], [plain(x).features], 1e-12)
 
 
 def test_the_cpu_has_no_graph_to_replay():
-    plain = randomised(NETWORKS["block"][0]).double().eval()
+    plain = as_if_trained(NETWORKS["block"][0]()).double().eval()
     model, x = accelerate(copy.deepcopy(plain), max_rows=10), scan(50, 8, "cpu")
     with torch.no_grad():
         assert_all_close([model(x).features], [plain(x).features], 1e-12)
@@ -133,7 +142,7 @@ def replays(monkeypatch):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_graph_follows_scans_and_weights(name, mode, replays):
     make, channels, _ = NETWORKS[name]
-    plain = randomised(make).cuda().eval()
+    plain = as_if_trained(make()).cuda().eval()
     model = accelerate(copy.deepcopy(plain), max_rows=2600)
     results = []
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from comparison import wide, with_gradients
 from conv_oracle import (
     TOLERANCE,
     assert_all_close,
@@ -10,8 +11,6 @@ from conv_oracle import (
     make_unit,
     random_images,
     twin,
-    wide,
-    with_gradients,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from comparison import wide, with_gradients
 from conv_oracle import (
     TOLERANCE,
     assert_all_close,
@@ -13,8 +14,6 @@ from conv_oracle import (
     make_unit,
     random_images,
     twin,
-    wide,
-    with_gradients,
 )
 from torch import distributed, nn
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from comparison import as_if_trained
 from torch import nn
 
 from hotlayers import spconv
@@ -58,16 +59,8 @@ def detector(prefix, tmp_path_factory):
 
 
 def trained_backbone():
-    """Its norms are far from the identity, and keep the signal alive through 21 layers."""
     torch.manual_seed(0)
-    network = detector_backbone(spconv, cin=4)
-    for norm in network.modules():
-        if isinstance(norm, nn.BatchNorm1d):
-            nn.init.uniform_(norm.weight, 1, 2)
-            nn.init.normal_(norm.bias, std=0.1)
-            nn.init.normal_(norm.running_mean, std=0.1)
-            nn.init.uniform_(norm.running_var, 0.2, 0.6)
-    return network.eval()
+    return as_if_trained(detector_backbone(spconv, cin=4)).eval()
 
 
 @pytest.fixture(scope="module")

@@ -2,17 +2,15 @@
 
 import pytest
 import torch
+from comparison import assert_all_close, error, wide
 from hypothesis import given
 from hypothesis import strategies as st
 from lstm_oracle import (
     TF32_TOLERANCE,
     TOLERANCE,
-    assert_all_close,
     check_against_torch,
-    error,
     random_state,
     twin,
-    wide,
     with_gradients,
 )
 from torch.nn.utils.rnn import pack_padded_sequence

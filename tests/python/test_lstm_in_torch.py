@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from lstm_oracle import TOLERANCE, assert_all_close, error, random_state, twin, wide, with_gradients
+from comparison import assert_all_close, error, wide
+from lstm_oracle import TOLERANCE, random_state, twin, with_gradients
 from torch.nn.utils.rnn import pack_sequence
 
 from hotlayers.nn import LSTM
@@ -135,9 +136,8 @@ def test_backward_twice_and_checkpointing(device):
 
 def test_a_gradient_penalty_is_refused(device):
     lstm, x = LSTM(3, 8).to(device), torch.randn(4, 2, 3, device=device, requires_grad=True)
-    (gradient,) = torch.autograd.grad(lstm(x)[0].sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
-        gradient.square().sum().backward()
+        torch.autograd.grad(lstm(x)[0].sum(), x, create_graph=True)
 
 
 def test_compiles_to_one_operator(device):

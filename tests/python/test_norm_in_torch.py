@@ -70,11 +70,19 @@ def test_only_the_sum_is_used(device):
     assert torch.equal(x.grad, torch.full_like(x, 2))
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_nested_tensors(device, layout):
+    parts = [torch.randn(rows, 8, device=device) for rows in (3, 5)]
+    x = torch.nested.as_nested_tensor(parts, layout=layout)
+    for actual, part in zip((x + layer_norm(x, [8])).unbind(), parts, strict=True):
+        torch.testing.assert_close(actual, part + torch.nn.functional.layer_norm(part, [8]))
+
+
 def test_a_second_derivative_is_refused():
     x = torch.randn(4, 8, requires_grad=True)
-    (gradient,) = torch.autograd.grad(layer_norm(x, [8])[0, 0], x, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
-        gradient.square().sum().backward()
+        torch.autograd.grad(layer_norm(x, [8])[0, 0], x, create_graph=True)
 
 
 @pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])

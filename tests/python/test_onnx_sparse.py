@@ -5,6 +5,7 @@ from collections import Counter
 import onnx
 import pytest
 import torch
+from comparison import as_if_trained
 from plugin_runtime import attributes_of, run_graph
 from torch import nn
 from torch.export import Dim
@@ -21,12 +22,7 @@ DYNAMIC = ({0: ROWS}, {0: ROWS})
 class OnTensors(nn.Module):
     def __init__(self, network, shape, **options):
         super().__init__()
-        self.network, self.shape, self.options = network, shape, options
-        for norm in network.modules():
-            if isinstance(norm, nn.BatchNorm1d):
-                for each in (*norm.parameters(), norm.running_mean):
-                    nn.init.normal_(each)
-                nn.init.uniform_(norm.running_var, 0.5, 2)
+        self.network, self.shape, self.options = as_if_trained(network), shape, options
         self.eval()
 
     def forward(self, features, indices):

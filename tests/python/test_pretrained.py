@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from conv_oracle import assert_all_close
+from comparison import assert_all_close
 
 from hotlayers import accelerate
 

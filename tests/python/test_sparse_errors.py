@@ -100,7 +100,7 @@ def test_what_must_be_a_tensor(name, value):
 
 
 def test_a_layer_left_on_the_meta_device():
-    with pytest.raises(ValueError, match="weight is on meta, expected cpu"):
+    with pytest.raises(ValueError, match=r"on ..cpu., .meta.., expected one device"):
         spconv.SubMConv2d(4, 4, 3, device="meta")(random_input([8, 8], 5, 4, "cpu"))
 
 

@@ -67,9 +67,8 @@ def test_first_derivatives_are_right_and_second_ones_raise(device, pool):
     x = random_input([4, 4], 12, 3, device, torch.float64)
     features = x.features.requires_grad_()
     assert torch.autograd.gradcheck(lambda each: pool(x.replace_feature(each)), features)
-    (gradient,) = torch.autograd.grad(pool(x).square().sum(), features, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
-        gradient.sum().backward()
+        torch.autograd.grad(pool(x).square().sum(), features, create_graph=True)
 
 
 @pytest.mark.parametrize("pool", POOLS)

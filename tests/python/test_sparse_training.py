@@ -148,12 +148,11 @@ def test_indices_may_be_edited_before_the_backward_pass(device):
 )
 def test_a_gradient_penalty_is_refused(make, power):
     layer, x = make(), random_input([5, 6], 20, 2, "cpu")
-    leaves = [x.features.requires_grad_(), *layer.parameters()]
+    x.features.requires_grad_()
     y = layer(x)
     loss = (getattr(y, "features", y) ** power).sum()
-    (gradient,) = torch.autograd.grad(loss, x.features, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(loss + gradient.square().sum(), leaves[-2:])
+        torch.autograd.grad(loss, x.features, create_graph=True)
 
 
 @pytest.mark.parametrize(

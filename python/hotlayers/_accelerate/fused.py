@@ -52,14 +52,17 @@ class Sparse(NamedTuple):
     conv: Any
     norm: Any
     relu: bool
-    add: Add | None = None
+    add: Add | None
+    skips_empty: bool
+    """As SparseSequential spares its norms a tensor of no rows."""
 
     def __call__(self, features: Any, sparse_map: SparseMap, residual: Any = None) -> Any:
         conv, norm, add, output = self.conv, self.norm, self.add, sparse_map.output
         # With fixed shapes, the rows past the count would reach the batch's statistics.
         if output.rows == 0 or (output.count is not None and norm.training):
             raw = conv._convolve(features, sparse_map)
-            return _finish(norm(raw) if output.rows else raw, add, residual, self.relu)
+            is_skipped = self.skips_empty and output.rows == 0
+            return _finish(raw if is_skipped else norm(raw), add, residual, self.relu)
         layer = (conv, norm, features, sparse_map)
         if add is None or (
             _is_ours(residual)

@@ -8,9 +8,10 @@ from torch import fx, nn
 from torch.nn import functional
 
 from hotlayers._accelerate.fused import Add, Dense, Sparse
-from hotlayers._accelerate.guards import Guards
 from hotlayers._accelerate.modules import class_of, has_hooks
+from hotlayers._accelerate.tracer import Tracer
 from hotlayers._accelerate.values import features_of
+from hotlayers._conv.chain import add_to_residual
 from hotlayers._conv.unit import Unit
 from hotlayers.spconv import SparseBatchNorm, SparseConvTensor, SparseReLU, SparseSyncBatchNorm
 from hotlayers.spconv.conv import SparseConvolution
@@ -65,8 +66,9 @@ def _only_user(node: fx.Node) -> fx.Node | None:
 
 
 class Fusion:
-    def __init__(self, graph: fx.Graph, guards: Guards) -> None:
-        self.graph, self.guards = graph, guards
+    def __init__(self, tracer: Tracer) -> None:
+        graph = self.graph = tracer.graph
+        self.guards, self.read_buffers = tracer.guards, tracer.read_buffers
         self.fused: dict[nn.Module, str] = {}
         self.refused: dict[nn.Module, str] = {}
         for node in reversed(graph.nodes):  # A method's look-up is no user of its owner.
@@ -105,6 +107,8 @@ class Fusion:
             return "its batch norm has hooks, or is a subclass"
         if norm.num_features != conv.out_channels:
             return "its batch norm has other channels"
+        if norm in self.read_buffers:
+            return "its batch norm's averages are read elsewhere"
         if not _can_join([node, following[0]]):
             return "code before its batch norm might change its input"
         return None
@@ -125,9 +129,9 @@ class Fusion:
         if isinstance(conv, nn.Conv2d):
             chain = Dense((Unit(conv, norm, relu),), add)
         else:
-            chain = Sparse(conv, norm, relu, add)
+            chain = Sparse(conv, norm, relu, add, members[1].meta.get("skips_empty", False))
         for module in filter(None, (each.meta.get("module") for each in members)):
-            self.guards.skipped(module)
+            self.guards.unhooked(module)
         self._replace(members, chain, (*node.args, *residual))
         self.fused[conv] = ", ".join(steps)
 
@@ -141,7 +145,8 @@ class Fusion:
         if user.args[0] is members[-1] and _is_one_of(user, _ADDS_IN_PLACE):
             return operator.iadd, user.args[1:]
         if _is_one_of(user, _ADDS):
-            return operator.add, tuple(each for each in user.args if each is not members[-1])
+            is_first = user.args[0] is members[-1]
+            return (operator.add, user.args[1:]) if is_first else (add_to_residual, user.args[:1])
         return None, ()
 
     def _lengthen(self, node: fx.Node) -> None:

@@ -9,6 +9,9 @@ import torch
 from torch.nn import Module
 from torch.nn.modules import module as torch_module
 
+METHODS = ("forward", "_conv_forward")
+"""Those that fused layers stand in for."""
+_LIBRARIES = ("torch.", "hotlayers.")
 _STATE = "_hotlayers"
 _GLOBAL_HOOKS = [
     torch_module._global_forward_hooks,
@@ -27,9 +30,20 @@ def hooks_of(module: Module) -> list[dict[int, Any]]:
     ]
 
 
+def _is_patched(module: Module) -> bool:
+    """One of its methods was replaced: on the module itself, or in a library's class."""
+    kind = class_of(module)
+    if any(callable(getattr(kind, name, None)) for name in vars(module)):
+        return True
+    homes = (getattr(getattr(kind, name, None), "__globals__", {}) for name in METHODS)
+    return kind.__module__.startswith(_LIBRARIES) and not all(
+        each.get("__name__", "torch.").startswith(_LIBRARIES) for each in homes
+    )
+
+
 def has_hooks(module: Module) -> bool:
     has_own_call = type(module).__call__ is not Module.__call__
-    return any(hooks_of(module)) or "forward" in vars(module) or has_own_call
+    return any(hooks_of(module)) or has_own_call or _is_patched(module)
 
 
 class Plan(NamedTuple):

@@ -48,7 +48,7 @@ class Planner:
                 break
 
     def _install(self, module: nn.Module, tracer: Tracer, arity: int) -> None:
-        fusion = Fusion(tracer.graph, tracer.guards)
+        fusion = Fusion(tracer)
         self._fused |= fusion.fused
         self._refused |= fusion.refused
         if fusion.fused:

@@ -20,7 +20,13 @@ from torch import fx, nn
 from hotlayers._accelerate import bytecode, fused
 from hotlayers._accelerate.guards import Guards
 from hotlayers._accelerate.modules import class_of, has_hooks
-from hotlayers._accelerate.values import SparseValue, UnprovableError, Value
+from hotlayers._accelerate.values import (
+    SparseValue,
+    UnprovableError,
+    Value,
+    has_container,
+    unpacked,
+)
 from hotlayers.spconv.conv import SparseConvolution
 from hotlayers.spconv.modules import SparseSequential, _OnFeatures, is_spconv_module
 
@@ -111,6 +117,9 @@ class Tracer:
         self.reads_mode = False
         self._exposed: set[nn.Module] = set()
         """Code that the trace cannot see may have changed their attributes."""
+        self._calls_unseen_code = False
+        self.read_buffers: set[nn.Module] = set()
+        """The owners of the buffers that the traced code reads."""
 
     def trace(self) -> int:
         """Returns the number of arguments. Optional ones keep their defaults."""
@@ -174,7 +183,7 @@ class Tracer:
         if isinstance(value, torch.Tensor):
             self.guards.present(fetch)
         else:
-            self.guards.value(namespace, name, namespace.get(name))
+            self.guards.value(namespace, name)
         if _is_constant(value) or callable(value) or inspect.ismodule(value):
             return self.wrap(value)
         fetched = self.record(fetch)
@@ -188,8 +197,12 @@ class Tracer:
         if inspect.ismodule(owner):
             return self._look_up(vars(owner), name, fetch(), fetch)
         if not isinstance(owner, nn.Module):
+            self.guards.constant(functools.partial(hasattr, owner, name))
+            fetch()  # Or raise now, for a getattr with a default.
             return self.record(fetch)
         self.guards.structure(owner)
+        if name in owner._buffers:
+            self.read_buffers.add(owner)
         if name in owner._modules:
             return self.wrap(owner._modules[name])
         if name in _CONTAINER_METHODS and class_of(owner) in _CONTAINERS:
@@ -203,7 +216,7 @@ class Tracer:
             return (self._attempt(getter, (), {}) or [self.record(fetch)])[0]
         if not hasattr(owner, name) and owner not in self._exposed:
             for namespace in (vars(owner), owner._parameters, owner._buffers):
-                self.guards.value(namespace, name, None)
+                self.guards.value(namespace, name)
             raise AttributeError(name)
         if not hasattr(owner, name):
             raise UnprovableError(f"looks for {name}, which an earlier call may have set")
@@ -239,6 +252,7 @@ class Tracer:
                 seen[name] = self._look_up(scope, name, scope[name], fetch)
             elif hasattr(builtins, name):
                 seen[name] = self.wrap(getattr(builtins, name))
+        read = list(seen.values())
         sandboxed = types.FunctionType(code, seen, argdefs=function.__defaults__)
         sandboxed.__kwdefaults__ = function.__kwdefaults__
         bound = inspect.signature(function).bind(*args, **kwargs)
@@ -247,7 +261,11 @@ class Tracer:
             operand = functools.reduce(getattr, path, bound.arguments[name])
             if type(operand) is Value and not (is_none and _is_present(operand._node)):
                 raise UnprovableError("tests whether a result is None")
-        return sandboxed(*args, **kwargs)
+        result = sandboxed(*args, **kwargs)
+        # They were read as the function began.
+        if self._calls_unseen_code and any(type(each) is not Standin for each in read):
+            raise UnprovableError("reads a global, which code that it calls might change")
+        return result
 
     def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         forward = class_of(module).forward
@@ -267,10 +285,10 @@ class Tracer:
 
     def _attempt(self, inline: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> list[Any]:
         """The result, if the call can be traced. Otherwise nothing, and the graph is as it was."""
-        given = (*args, *kwargs.values())
-        if any(type(each) in (list, dict) for each in given):
+        if has_container(*args, *kwargs.values()):
             return [inline()]  # What it did to them could not be undone.
         nodes = len(self.graph.nodes)
+        given = unpacked(*args, *kwargs.values())
         sparse = [(each, dict(vars(each))) for each in given if type(each) is SparseValue]
         try:
             return [inline()]
@@ -301,8 +319,11 @@ class Tracer:
     def _record_call(
         self, call: Callable[..., Any], args: Any, kwargs: dict[str, Any], is_trusted: bool
     ) -> Value:
-        if not is_trusted and any(type(each) in (list, dict) for each in (*args, *kwargs.values())):
+        if not is_trusted and has_container(*args, *kwargs.values()):
             raise UnprovableError("passes a list or a dict to code that might change it")
+        self._calls_unseen_code |= not is_trusted and not (
+            inspect.isbuiltin(call) or isinstance(call, type)
+        )
         return self.record(lambda *args, **kwargs: call(*args, **kwargs), *args, **kwargs)
 
     def call_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -315,7 +336,7 @@ class Tracer:
             kind is nn.Identity or kind in _CONTAINERS or has_convolution(module)
         ):
             for result in self._attempt(lambda: self._enter(module, args, kwargs), args, kwargs):
-                self.guards.skipped(module)
+                self.guards.unhooked(module)
                 return result
         return self._leaf(module, module, args, kwargs)
 
@@ -325,6 +346,8 @@ class Tracer:
         is_trusted = _is_plain_layer(module)
         if not is_trusted:
             self._expose(self.root if any(map(has_hooks, module.modules())) else module)
+        if not has_hooks(module):
+            self.guards.unhooked(module)
         value = self._record_call(call, args, kwargs, is_trusted)
         value._node.meta["module"] = module
         return value
@@ -338,10 +361,12 @@ class Tracer:
         def call(features: torch.Tensor) -> Any:
             return features if skips_empty and len(features) == 0 else module(features)
 
-        return input.replace_feature(self._leaf(module, call, (input.features,), {}))
+        features = self._leaf(module, call, (input.features,), {})
+        features._node.meta["skips_empty"] = skips_empty
+        return input.replace_feature(features)
 
     def _convolve(self, conv: Any, input: Value) -> SparseValue:
-        self.guards.skipped(conv)
+        self.guards.unhooked(conv)
         sites = input.sites if type(input) is SparseValue else input
         window = [copy.copy(vars(conv)[name]) for name in _WINDOW]
         for name, value in zip(_WINDOW, window, strict=True):

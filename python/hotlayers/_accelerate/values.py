@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from torch import fx
+from torch import Tensor, fx
 
 from hotlayers._accelerate.bytecode import is_asserting, unpacked_length
 from hotlayers.spconv.core import SparseConvTensor
@@ -40,6 +40,8 @@ class Value:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         node = self._node
+        if node.target is not getattr or not hasattr(Tensor, str(node.args[1])):
+            _refuse_container(*args, *kwargs.values())
         if node.target is not getattr:
             return self._tracer.record(_call, self, *args, **kwargs)
         owner, name = node.args
@@ -65,8 +67,18 @@ class Value:
     __hash__ = __delattr__ = _decide
 
 
-def _refuse_container(value: object) -> None:
-    if type(value) in (list, dict):
+def unpacked(*values: Any) -> Iterator[Any]:
+    """With each tuple's items in its place."""
+    for each in values:
+        yield from unpacked(*each) if type(each) is tuple else (each,)
+
+
+def has_container(*values: Any) -> bool:
+    return any(type(each) in (list, dict) for each in unpacked(*values))
+
+
+def _refuse_container(*values: object) -> None:
+    if has_container(*values):
         raise UnprovableError("stores a list or a dict that it might change later")
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,6 +15,11 @@ Shortcut = Tensor | Unit | Literal["input"] | None
 
 _MAX_DEFERRED_CHANNELS = 128
 """Wider layers are bound by their products, which a prologue slows by more than it saves."""
+
+
+def add_to_residual(output: Any, residual: Any) -> Any:
+    """A sum has the memory format of its first term."""
+    return residual + output
 
 
 def run_chain(
@@ -47,7 +52,10 @@ def run_chain(
     elif isinstance(shortcut, Tensor):
         residual = channels_last(shortcut) if shortcut.dim() == 4 else shortcut
     if residual is None or last.fits(activation.values, residual, any_type=add is None):
-        return like_torch(last.run(activation, weights[-1], residual)[0].values, input, *weights)
+        output = last.run(activation, weights[-1], residual)[0].values
+        if add is add_to_residual and not isinstance(shortcut, Unit):
+            return like_torch(output, shortcut if isinstance(shortcut, Tensor) else input)
+        return like_torch(output, input, *weights)
 
     residual = residual.permute(0, 3, 1, 2) if residual.dim() == 4 else residual
     if add is None:

@@ -3,9 +3,8 @@ from typing import Any
 
 import torch
 
-from hotlayers._native import autocast_type, flags, ops
-from hotlayers._sparse.gradients import Gradients, first_order, take_map
-from hotlayers._sparse.maps import SparseMap
+from hotlayers._native import autocast_type, check_one_device, flags, ops, refuse_create_graph
+from hotlayers._sparse.maps import SparseMap, take_map
 from hotlayers.onnx import _sparse as onnx
 
 
@@ -30,12 +29,7 @@ def _fake_sparse_conv(
     output_rows: int,
     *_: int,
 ) -> torch.Tensor:
-    # This also runs for real tensors if one of them is on the meta device.
-    for name, tensor in ("weight", weight), ("bias", bias):
-        if tensor is not None and tensor.device != features.device:
-            raise ValueError(
-                f"sparse_conv: {name} is on {tensor.device}, expected {features.device}"
-            )
+    check_one_device("sparse_conv", (features, weight, bias))
     return features.new_empty(output_rows, weight.shape[-1 if layout == Layout.KERNEL_FIRST else 0])
 
 
@@ -61,12 +55,12 @@ class _Convolution(torch.autograd.Function):
         return _forward(*args)
 
     @staticmethod
-    @first_order
-    def backward(ctx: Any, output_grad: torch.Tensor, *saved: Any) -> Gradients:
-        features, weight, bias = saved
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        refuse_create_graph("sparse convolution")
+        features, weight, bias = ctx.saved_tensors
         wanted = ctx.needs_input_grad
         layer = (weight, bias if wanted[2] else None, ctx.layout, take_map(ctx), ctx.groups)
-        return *differentiate(output_grad, features, *layer, wanted), None, None, None
+        return *differentiate(gradients[0], features, *layer, wanted), None, None, None
 
 
 def differentiate(

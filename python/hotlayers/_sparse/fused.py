@@ -9,8 +9,7 @@ from torch import Tensor
 from hotlayers._conv import batch_norm
 from hotlayers._native import flags, needs_gradients, ops, refuse_create_graph
 from hotlayers._sparse.convolution import differentiate, prepare
-from hotlayers._sparse.gradients import take_map
-from hotlayers._sparse.maps import SparseMap
+from hotlayers._sparse.maps import SparseMap, take_map
 
 _parameters_of = itemgetter("weight", "bias")
 _averages_of = itemgetter("running_mean", "running_var")

@@ -2,8 +2,7 @@ from typing import Any
 
 import torch
 
-from hotlayers._native import ops
-from hotlayers._sparse.gradients import Gradients, first_order
+from hotlayers._native import ops, refuse_create_graph
 from hotlayers._sparse.maps import Sites
 from hotlayers.onnx import _sparse as onnx
 
@@ -20,9 +19,9 @@ class _GlobalPool(torch.autograd.Function):
         return output
 
     @staticmethod
-    @first_order
-    def backward(ctx: Any, gradient: torch.Tensor, *saved: Any) -> Gradients:
-        rows = ops.sparse_global_pool_backward(gradient, *saved, *ctx.options)
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        refuse_create_graph("sparse global pooling")
+        rows = ops.sparse_global_pool_backward(*gradients, *ctx.saved_tensors, *ctx.options)
         return rows, None, None
 
 

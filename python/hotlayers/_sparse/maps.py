@@ -164,6 +164,21 @@ class SparseMap:
         return self._inverse
 
 
+def take_map(ctx: Any) -> SparseMap:
+    """Frees `ctx.map` when torch frees the saved tensors, or it would last as long as the loss."""
+    sparse_map: SparseMap = ctx.map
+    if sparse_map is None:
+        raise RuntimeError("hotlayers: a second backward pass needs retain_graph=True on the first")
+    if sparse_map.output.count is not None:
+        raise RuntimeError(
+            "hotlayers: fixed shapes (voxel_num, or a strided layer under stream capture) are for "
+            "inference: the rows past the count would reach other layers' gradients"
+        )
+    if not torch._C._autograd._get_current_graph_task_keep_graph():
+        ctx.map = None
+    return sparse_map
+
+
 def _find_output_sites(sites: Sites, window: Window) -> Sites:
     geometry = window.over(sites.batch_size, sites.spatial_shape)
     shape, fixed = output_shape(geometry), sites.has_fixed_shapes

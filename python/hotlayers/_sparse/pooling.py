@@ -2,9 +2,8 @@ from typing import Any
 
 import torch
 
-from hotlayers._native import ops
-from hotlayers._sparse.gradients import Gradients, first_order, take_map
-from hotlayers._sparse.maps import SparseMap
+from hotlayers._native import ops, refuse_create_graph
+from hotlayers._sparse.maps import SparseMap, take_map
 from hotlayers.onnx import _sparse as onnx
 
 
@@ -18,12 +17,12 @@ class _Pooling(torch.autograd.Function):
         return output
 
     @staticmethod
-    @first_order
-    def backward(ctx: Any, output_grad: torch.Tensor, *saved: Any) -> Gradients:
-        sparse_map = take_map(ctx)
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        refuse_create_graph("sparse pooling")
+        saved, sparse_map = ctx.saved_tensors, take_map(ctx)
         maps = (sparse_map.storage, *sparse_map.reversed())
         shape = (sparse_map.input.rows, sparse_map.window.taps)
-        return ops.sparse_pool_backward(output_grad, *saved, *maps, *shape), None, None
+        return ops.sparse_pool_backward(*gradients, *saved, *maps, *shape), None, None
 
 
 def pool(features: torch.Tensor, sparse_map: SparseMap, is_max: bool) -> torch.Tensor:

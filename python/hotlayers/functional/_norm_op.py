@@ -1,7 +1,7 @@
 """Teaches autograd and torch.compile the compiled norm operators."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from hotlayers._native import (
     flags,
     needs_gradients,
     ops,
-    refuse_second_derivative,
+    refuse_create_graph,
     refuse_tangents,
 )
 from hotlayers.onnx import _norm as onnx
@@ -30,6 +30,9 @@ def normalize(
     out_dtype: torch.dtype | None,
     return_sum: bool,
 ) -> Any:
+    if input.is_nested and residual is None and not return_sum:
+        rest = (weight, bias, None, shape, eps, rms, out_dtype, False)
+        return _map_nested(lambda part: normalize(part, *rest), input)
     axes = len(shape)
     if input.shape[-axes:] != tuple(shape) or axes == 0:
         raise ValueError(
@@ -55,6 +58,15 @@ def normalize(
     else:
         results = ops.normalize_eager(input, weight, bias, residual, *options)
     return (results[0], results[1]) if return_sum else results[0]
+
+
+def _map_nested(function: Callable[[Tensor], Tensor], input: Any) -> Any:
+    """torch.nn.TransformerEncoder makes such tensors of padded batches."""
+    if input.layout is torch.strided:
+        return torch.nested.as_nested_tensor(list(map(function, input.unbind())))
+    ragged = next(axis for axis, size in enumerate(input.shape) if not isinstance(size, int))
+    parts = (function(input.values()), input.offsets(), input.lengths())
+    return torch.nested.nested_tensor_from_jagged(*parts, jagged_dim=ragged)
 
 
 def _name(rms: bool) -> str:
@@ -87,6 +99,7 @@ def _gradients(
     ctx: Any, output_grad: Tensor | None, sum_grad: Tensor | None = None
 ) -> list[Tensor | None]:
     """Of the input, the weight, the bias and the residual."""
+    refuse_create_graph("a norm")
     input, statistics, weight = ctx.saved_tensors
     if output_grad is None:
         output_grad = torch.zeros_like(input)
@@ -137,4 +150,3 @@ torch.library.register_fake("hotlayers::normalize", _forward_shapes)
 torch.library.register_fake("hotlayers::normalize_eager", _forward_shapes)
 torch.library.register_fake("hotlayers::normalize_backward", _backward_shapes)
 torch.library.register_autograd("hotlayers::normalize", _backward, setup_context=_save_traced)
-refuse_second_derivative("normalize_backward", "a norm")

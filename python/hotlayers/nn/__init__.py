@@ -5,3 +5,6 @@ from hotlayers.nn._lstm import LSTM
 from hotlayers.nn._norm import LayerNorm, RMSNorm
 
 __all__ = ["LSTM", "ConvBatchNorm2d", "ConvBatchNormChain", "LayerNorm", "RMSNorm"]
+
+for _name in __all__:  # Pickles then name no private module.
+    globals()[_name].__module__ = __name__

@@ -11,7 +11,7 @@ from hotlayers._native import (
     flags,
     needs_gradients,
     ops,
-    refuse_second_derivative,
+    refuse_create_graph,
     refuse_tangents,
 )
 from hotlayers.onnx import _lstm as onnx
@@ -109,6 +109,7 @@ def _gradients(
     ctx: Any, output_grads: Sequence[Tensor | None], wants_input: bool, wanted: Sequence[bool]
 ) -> tuple[Any, ...]:
     """Of the input, the list of weights, and both states. `wanted` has a flag for each weight."""
+    refuse_create_graph("the LSTM")
     input, hidden, cell, lengths, seed, output, reserve, *weights = ctx.saved_tensors
     inputs = (input, weights, hidden, cell, lengths, seed, *ctx.options)
     gradients = iter(
@@ -122,4 +123,3 @@ def _gradients(
 torch.library.register_fake("hotlayers::lstm", _forward_shapes)
 torch.library.register_fake("hotlayers::lstm_backward", _backward_shapes)
 torch.library.register_autograd("hotlayers::lstm", _backward, setup_context=_save)
-refuse_second_derivative("lstm_backward", "the LSTM")

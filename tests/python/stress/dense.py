@@ -2,6 +2,7 @@
 
 import math
 
+import comparison
 import lstm_oracle
 import norm_oracle
 import torch
@@ -160,6 +161,6 @@ class Lstm(Case):
     def compare(self, actual, expected):
         tolerance = lstm_oracle.TF32_TOLERANCE if self.uses_tf32 else None
         assert actual.dtype == self.dtype
-        lstm_oracle.assert_all_close(
+        comparison.assert_all_close(
             [actual], [expected], tolerance or lstm_oracle.TOLERANCE[self.dtype]
         )
