@@ -1,22 +1,24 @@
-"""Trains ResNet-50 on generated images, built from fused units and as torchvision's own.
+"""Trains ResNet-50 on generated images: torchvision's, after `accelerate`, and built by hand.
 
-The model is python/hotlayers/_workloads/resnet.py. It uses only the public API, so copy that file
+The last is python/hotlayers/_workloads/resnet.py. It uses only the public API, so copy that file
 to build a network of your own.
 """
 
 import argparse
+import copy
 import time
 from importlib import import_module
 
 import torch
 from torch import nn
 
+import hotlayers
 from hotlayers._workloads.resnet import ResNet50
 
 CLASSES = 10
 
 
-def train(model: nn.Module, device: torch.device, steps: int, batch: int, size: int) -> None:
+def train(model: nn.Module, device: torch.device, steps: int, batch: int, size: int) -> str:
     """A class is a fixed pattern under noise."""
     torch.manual_seed(1)
     layout = torch.channels_last
@@ -35,7 +37,7 @@ def train(model: nn.Module, device: torch.device, steps: int, batch: int, size: 
         optimizer.step()
         losses.append(loss.detach())
     shown = " ".join(f"{each:.3f}" for each in losses[:: max(steps // 8, 1)])
-    print(f"{type(model).__module__}: losses {shown}, in {time.perf_counter() - start:.1f} s")
+    return f"losses {shown}, in {time.perf_counter() - start:.1f} s"
 
 
 def main() -> None:
@@ -49,10 +51,11 @@ def main() -> None:
 
     torch.manual_seed(0)
     theirs = import_module("torchvision").models.resnet50(num_classes=CLASSES)
-    ours = ResNet50(CLASSES)
-    ours.load_state_dict(theirs.state_dict())
-    for model in (ours, theirs):
-        train(model, device, args.steps, args.batch, args.size)
+    by_hand = ResNet50(CLASSES)
+    by_hand.load_state_dict(theirs.state_dict())
+    accelerated = hotlayers.accelerate(copy.deepcopy(theirs))
+    for name, model in ("torchvision", theirs), ("accelerated", accelerated), ("by hand", by_hand):
+        print(f"{name}: {train(model, device, args.steps, args.batch, args.size)}")
 
 
 if __name__ == "__main__":

@@ -22,13 +22,15 @@ export PYTHONPATH=$package${PYTHONPATH:+:$PYTHONPATH}
 # Without a GPU every test would be skipped, and the suite would pass.
 python3 -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "No GPU is visible.")'
 
-for step in ${STEPS:-cpp python memcheck racecheck demo norm stack conv lstm sparse}; do
+for step in ${STEPS:-cpp python stress memcheck racecheck demo norm stack conv lstm sparse}; do
   case $step in
     cpp) $tests --gtest_brief=1 --gtest_filter='*/Gpu' ;;
     tensorrt)
       LD_LIBRARY_PATH=build/cmake:build/cmake/bindings/tensorrt${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} \
         build/cmake/tests/cpp/hotlayers_tensorrt_tests --gtest_brief=1 ;;
     python) python3 -m pytest -q -m gpu ;;
+    stress) # On each of the two paths.
+      HOTLAYERS_STRESS_CASES=5000 python3 -m pytest -q -m gpu tests/python/test_stress.py::test_random_cases ;;
     memcheck | racecheck)
       compute-sanitizer --tool "$step" --error-exitcode 1 $tests --gtest_filter='*/Gpu-*AtScale*' ;;
     demo) python3 -m hotlayers demo ${HOTLAYERS_SCANS:+"$HOTLAYERS_SCANS/kitti_000000.bin"} ;;

@@ -87,20 +87,21 @@ std::tuple<Tensor, Tensor> find_output_sites_op(const Tensor& indices,
   return {output, status};
 }
 
-std::tuple<Tensor, Tensor> sparse_map_op(const Tensor& input,
-                                         const std::optional<Tensor>& input_count, bool sorted,
-                                         const Tensor& output,
-                                         const std::optional<Tensor>& output_count,
-                                         bool output_sorted, const Integers& flat, int64_t taps) {
+std::tuple<Tensor, Optional> sparse_map_op(const Tensor& input,
+                                           const std::optional<Tensor>& input_count, bool sorted,
+                                           const Tensor& output,
+                                           const std::optional<Tensor>& output_count,
+                                           bool output_sorted, const Integers& flat, int64_t taps,
+                                           bool reports) {
   Call call("sparse_map: indices", input);
   const SparseGeometry geometry = geometry_of(flat);
   const SparseMapShape shape{input.size(0), output.size(0), taps};
   const size_t bytes = build_sparse_map_workspace(call.context(), geometry, shape);
   const Tensor storage = new_map(input, shape);
-  const Tensor status = new_status(input);
+  const Optional status = reports ? Optional(new_status(input)) : std::nullopt;
   build_sparse_map(call.with_workspace(bytes), geometry, sites_of(input, input_count, sorted),
                    sites_of(output, output_count, output_sorted), map_of(storage, shape),
-                   status_of(status));
+                   status ? status_of(*status) : nullptr);
   return {storage, status};
 }
 
@@ -237,7 +238,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(hotlayers, m) {
       " -> (Tensor, Tensor)");
   m.def(
       "sparse_map(Tensor input, Tensor? input_count, bool sorted, Tensor output,"
-      " Tensor? output_count, bool output_sorted, int[] geometry, int taps) -> (Tensor, Tensor)");
+      " Tensor? output_count, bool output_sorted, int[] geometry, int taps, bool reports)"
+      " -> (Tensor, Tensor?)");
   const std::string layer =
       "(Tensor features, Tensor weight, int layout, Tensor? bias, Tensor map, int output_rows,"
       " int groups, int flags";

@@ -104,7 +104,8 @@ HOTLAYERS_API size_t find_output_sites_workspace(const Context& context,
                                                  const SparseGeometry& geometry,
                                                  int64_t input_rows);
 
-/// Fills `map`. For a submanifold geometry, pass the same sites twice.
+/// Fills `map`. For a submanifold geometry, pass the same sites twice. `status` may be null, for
+/// sites that an earlier call has reported on.
 HOTLAYERS_API void build_sparse_map(const Context& context, const SparseGeometry& geometry,
                                     const SparseSites& input, const SparseSites& output,
                                     const SparseMap& map, SparseStatus* status);

@@ -71,9 +71,10 @@ TEST_P(SparseMapTest, TakesNoRows) {
 }
 
 TEST_P(SparseMapTest, TakesAVastGrid) {
-  const Dims shape{INT32_MAX, INT32_MAX};
-  expect_plain_map(submanifold(shape, {3, 3}), 2000, 0, DType::kInt32);
-  expect_plain_map(regular(shape, {3, 3}, {2, 2}, {1, 1}, {1, 1}), 2000, 0, DType::kInt64);
+  for (const Dims& shape : {Dims{40'000, 40'000}, Dims{INT32_MAX, INT32_MAX}}) {
+    expect_plain_map(submanifold(shape, {3, 3}), 2000, 0, DType::kInt32);
+    expect_plain_map(regular(shape, {3, 3}, {2, 2}, {1, 1}, {1, 1}), 2000, 40, DType::kInt64);
+  }
 }
 
 TEST_P(SparseMapTest, TakesManyRowsAtScale) {
@@ -93,11 +94,13 @@ TEST_P(SparseMapTest, ReportsTheFirstInvalidRow) {
 }
 
 TEST_P(SparseMapTest, ReportsAnOverflow) {
-  const SparseGeometry geometry = regular({8, 8}, {3, 3}, {1, 1}, {1, 1}, {1, 1});
-  const BuiltMap built = build(geometry, {{0, 4, 4}}, 0, DType::kInt32, 2);
-  EXPECT_EQ(built.output_indices.read(), (Values{0, 3, 3, 0, 3, 4}));
-  EXPECT_EQ(refusal([&] { check_sparse_status(built.status); }),
-            "sparse_map: the output has room for 2 rows, but needs 9");
+  for (const Dims& shape : {Dims{8, 8}, Dims{40'000, 40'000}}) {
+    const SparseGeometry geometry = regular(shape, {3, 3}, {1, 1}, {1, 1}, {1, 1});
+    const BuiltMap built = build(geometry, {{0, 4, 4}}, 0, DType::kInt32, 2);
+    EXPECT_EQ(built.output_indices.read(), (Values{0, 3, 3, 0, 3, 4}));
+    EXPECT_EQ(refusal([&] { check_sparse_status(built.status); }),
+              "sparse_map: the output has room for 2 rows, but needs 9");
+  }
 }
 
 HOTLAYERS_ON_BACKENDS(SparseMapTest);

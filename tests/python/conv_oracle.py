@@ -34,13 +34,17 @@ def twin(module):
     return copy.deepcopy(module).to("cpu", torch.float64)
 
 
-def in_torch(unit, x, residual=None, mask=None):
+def masked_relu(y, mask):
     """`mask` stands in for the ReLU's own, as a value next to 0 may fall on either side."""
+    return y.relu().detach() + (y - y.detach()) * mask.cpu()
+
+
+def in_torch(unit, x, residual=None, mask=None):
     y = unit.bn(unit.conv(x))
     y = y if residual is None else y + residual
     if not unit.relu:
         return y
-    return y.relu() if mask is None else y.relu().detach() + (y - y.detach()) * mask.cpu()
+    return y.relu() if mask is None else masked_relu(y, mask)
 
 
 def assert_all_close(actual, expected, tolerance):

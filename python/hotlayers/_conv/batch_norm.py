@@ -33,8 +33,10 @@ class Statistics(NamedTuple):
     total_rows: Tensor | None = None
 
 
-def find_coefficients(norm: Norm, input: Tensor, sums: Tensor | None) -> tuple[Tensor, Statistics]:
-    """With the input's sums, it also updates the running averages."""
+def find_coefficients(
+    norm: Norm, affine: Sequence[Tensor | None], input: Tensor, sums: Tensor | None
+) -> tuple[Tensor, Statistics]:
+    """`affine` is the norm's weight and bias. With the input's sums, it updates the averages."""
     rows = input.numel() // norm.num_features
     group, total_rows = group_of(norm), None
     if sums is not None and group is not None:
@@ -47,9 +49,8 @@ def find_coefficients(norm: Norm, input: Tensor, sums: Tensor | None) -> tuple[T
     buffers = (norm.running_mean, norm.running_var, norm.num_batches_tracked)
     if sums is not None and not (norm.training and norm.track_running_stats):
         buffers = (None, None, None)
-    arguments = (input, sums, total_rows, norm.weight, norm.bias, *buffers, norm.eps, norm.momentum)
-    with torch.no_grad():
-        coefficients = operators().batch_norm_coefficients(*arguments, flags())
+    arguments = (input, sums, total_rows, *affine, *buffers, norm.eps, norm.momentum, flags())
+    coefficients = operators().batch_norm_coefficients(*arguments)
     return coefficients, Statistics(sums is not None, group, total_rows)
 
 

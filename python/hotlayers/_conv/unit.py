@@ -15,6 +15,9 @@ from hotlayers._conv.convolution import (
 )
 from hotlayers._native import needs_gradients, ops, refuse_create_graph, refuse_tangents
 
+Tensors = tuple[Any, ...]
+"""The input, the convolution's weight and bias, the norm's weight and bias, and the residual."""
+
 
 class Activation(NamedTuple):
     values: Tensor
@@ -58,9 +61,9 @@ class Unit(NamedTuple):
         refuse_tangents(tensors)
         training = needs_gradients(tensors)
         if not training and not batch_norm.uses_batch(norm):
-            output = self._fold(values, input.pending, weight, residual, options)
+            output = self._fold(tensors, input.pending, options)
         elif torch.compiler.is_compiling() and batch_norm.group_of(norm) is None:
-            output = self._trace(values, weight, residual, options)
+            output = self._trace(tensors, options)
         else:
             forks = self.forks and training and values is input.values and values.requires_grad
             unit = self if forks == self.forks else self._replace(forks=False)
@@ -71,17 +74,13 @@ class Unit(NamedTuple):
             return Activation(output, pending), forked if forks else input.values
         return Activation(output), input.values
 
-    def _fold(
-        self,
-        input: Tensor,
-        pending: Tensor | None,
-        weight: Tensor,
-        residual: Tensor | None,
-        options: list[int],
-    ) -> Tensor:
+    def _fold(self, tensors: Tensors, pending: Tensor | None, options: list[int]) -> Tensor:
+        input, weight, bias, *affine, residual = tensors
         no_rows = input.new_empty(0, self.norm.num_features)
-        scale, shift, _, _ = batch_norm.find_coefficients(self.norm, no_rows, None)[0].unbind()
-        if (bias := self.conv.bias) is not None:
+        scale, shift, _, _ = batch_norm.find_coefficients(self.norm, affine, no_rows, None)[
+            0
+        ].unbind()
+        if bias is not None:
             fits = bias.shape == shift.shape and bias.device == shift.device
             if not (fits and bias.is_floating_point()):
                 raise ValueError(
@@ -94,31 +93,32 @@ class Unit(NamedTuple):
         return output
 
     def convolve(
-        self, input: Tensor, pending: Tensor | None, weight: Tensor, options: list[int]
-    ) -> tuple[Tensor, Tensor, batch_norm.Statistics]:
-        """Returns the raw output, and the norm's coefficients."""
-        from_batch = batch_norm.uses_batch(self.norm)
-        operands = (input, channels_last(weight), pending, None, self.conv.bias, None)
-        raw, *sums = _conv2d(*operands, options, False, from_batch)
-        return raw, *batch_norm.find_coefficients(self.norm, raw, sums[0] if sums else None)
+        self, tensors: Tensors, pending: Tensor | None, options: list[int]
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the raw output, and its sums if the norm needs them."""
+        input, weight, bias, *_ = tensors
+        operands = (input, channels_last(weight), pending, None, bias, None)
+        raw, *sums = _conv2d(*operands, options, False, batch_norm.uses_batch(self.norm))
+        return raw, sums[0] if sums else None
 
-    def _trace(
-        self, input: Tensor, weight: Tensor, residual: Tensor | None, options: list[int]
-    ) -> Tensor:
-        raw, coefficients, statistics = self.convolve(input, None, weight, options)
-        operands = (raw, self.norm.weight, self.norm.bias, residual, coefficients)
-        output: Tensor = batch_norm.traced_batch_norm(*operands, statistics.from_batch, self.relu)
+    def _trace(self, tensors: Tensors, options: list[int]) -> Tensor:
+        raw, sums = self.convolve(tensors, None, options)
+        with torch.no_grad():
+            coefficients, _ = batch_norm.find_coefficients(self.norm, tensors[3:5], raw, sums)
+        operands = (raw, *tensors[3:], coefficients, sums is not None, self.relu)
+        output: Tensor = batch_norm.traced_batch_norm(*operands)
         return output
 
 
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        input, weight, _, _, _, residual, pending, unit, ctx.options = arguments
+        input, weight, _, *affine, residual, pending, unit, ctx.options = arguments
         ctx.flags, ctx.relu = conv_flags(input), unit.relu
         ctx.types = batch_norm.wanted_types(ctx, arguments)
         ctx.set_materialize_grads(False)
-        raw, coefficients, ctx.statistics = unit.convolve(input, pending, weight, ctx.options)
+        raw, sums = unit.convolve(arguments, pending, ctx.options)
+        coefficients, ctx.statistics = batch_norm.find_coefficients(unit.norm, affine, raw, sums)
         if unit.defers:
             output = raw
             ctx.mark_non_differentiable(coefficients)

@@ -40,14 +40,14 @@ def convolve_and_normalize(
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        features, weight, _, _, _, residual, layer, ctx.map, norm, ctx.relu = arguments
+        features, weight, _, *affine, residual, layer, ctx.map, norm, ctx.relu = arguments
         ctx.layout, _, _, _, ctx.groups, options = layer
         ctx.types = batch_norm.wanted_types(ctx, arguments)
         if batch_norm.uses_batch(norm):
             raw, sums = ops.sparse_conv_sums(features, weight, *layer)
         else:
             raw, sums = ops.sparse_conv(features, weight, *layer), None
-        coefficients, ctx.statistics = batch_norm.find_coefficients(norm, raw, sums)
+        coefficients, ctx.statistics = batch_norm.find_coefficients(norm, affine, raw, sums)
         output = ops.batch_norm_apply(raw, coefficients, residual, ctx.relu, options)
         masks = output if ctx.relu and residual is not None else None
         ctx.save_for_backward(features, weight, raw, coefficients, masks)

@@ -45,6 +45,7 @@ class Window(NamedTuple):
         return cls(Kind.SUBMANIFOLD, kernel_size, (1,) * axes, (0,) * axes, dilation)
 
     @classmethod
+    @functools.lru_cache(maxsize=8)
     def pointwise(cls, axes: int) -> "Window":
         return cls.submanifold((1,) * axes, (1,) * axes)
 
@@ -52,6 +53,7 @@ class Window(NamedTuple):
     def taps(self) -> int:
         return math.prod(self.kernel_size)
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019
     def over(self, batch_size: int, spatial_shape: tuple[int, ...]) -> tuple[int, ...]:
         """The flat geometry that the compiled operators take."""
         return (

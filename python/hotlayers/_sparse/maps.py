@@ -13,6 +13,8 @@ from hotlayers._sparse.schedule import Schedule, aside
 from hotlayers.onnx import _sparse as onnx
 from hotlayers.onnx._nodes import is_exporting
 
+_NOTHING = contextlib.nullcontext()
+
 
 class Status(NamedTuple):
     """A SparseStatus on the device, with the sites that it is about."""
@@ -94,16 +96,18 @@ class Sites:
             and self.version == indices._version
         )
 
-    def report(self, values: torch.Tensor) -> tuple[int, bool] | None:
-        """Reads a call's status, or with fixed shapes keeps it for later."""
-        status = Status(values, self.indices, self.spatial_shape, self.batch_size)
-        result = None
-        if self.has_fixed_shapes:
-            self.unread.append(status)
-        else:
-            result = status.read()
+    def read(self, values: torch.Tensor) -> tuple[int, bool]:
+        result = Status(values, self.indices, self.spatial_shape, self.batch_size).read()
         self.is_checked = True
         return result
+
+    def report(self, values: torch.Tensor) -> tuple[int, bool] | None:
+        """Reads a call's status, or with fixed shapes keeps it for later."""
+        if not self.has_fixed_shapes:
+            return self.read(values)
+        self.unread.append(Status(values, self.indices, self.spatial_shape, self.batch_size))
+        self.is_checked = True
+        return None
 
     def check_once(self, values: torch.Tensor) -> None:
         if not self.is_checked:
@@ -159,7 +163,7 @@ class SparseMap:
             storage, _ = self.reversed()
             self._inverse = SparseMap(window, self.output, self.input, storage, self.storage)
         else:
-            storage, _ = _search(self.output, self.input, window)
+            storage, _ = _search(self.output, self.input, window, reports=False)
             self._inverse = SparseMap(window, self.output, self.input, storage)
         return self._inverse
 
@@ -181,48 +185,57 @@ def take_map(ctx: Any) -> SparseMap:
 
 def _find_output_sites(sites: Sites, window: Window) -> Sites:
     geometry = window.over(sites.batch_size, sites.spatial_shape)
-    shape, fixed = output_shape(geometry), sites.has_fixed_shapes
-    schedule, ready = sites.schedule, None
+    schedule, count, ready = sites.schedule, None, None
     if sites.is_exported:
-        indices, count = onnx.output_indices(sites, window), None
-    else:
-        max_rows = sites.max_rows if fixed and sites.max_rows is not None else sys.maxsize
-        if schedule is not None and fixed:
-            max_rows = schedule.next_capacity()
+        indices = onnx.output_indices(sites, window)
+    elif sites.has_fixed_shapes:
+        max_rows = sys.maxsize if sites.max_rows is None else sites.max_rows
+        max_rows = max_rows if schedule is None else schedule.next_capacity()
         with outside_inference_mode(), _stream_for(sites) as ready:
             indices, values = ops.find_output_sites(sites.indices, sites.count, geometry, max_rows)
-            if report := sites.report(values):
-                indices = indices[: report[0]].clone()  # Frees the spare rows.
-        count = values[:1] if fixed else None
+        sites.report(values)
+        count = values[:1]
         if schedule is not None:
-            indices = indices[: schedule.own_capacity(len(indices))] if fixed else indices
-            schedule.add(len(indices), count)
-    known = {"is_sorted": True, "is_checked": True, "is_distinct": True}
-    shared = {"unread": sites.unread, "schedule": schedule, "ready": ready}
-    return Sites(indices, shape, sites.batch_size, count, sites.max_rows, **known, **shared)  # type: ignore[arg-type]
+            indices = indices[: schedule.own_capacity(len(indices))]
+    else:
+        indices, values = ops.find_output_sites(sites.indices, None, geometry, sys.maxsize)
+        rows, _ = sites.read(values)
+        with outside_inference_mode():
+            indices = indices.narrow_copy(0, 0, rows)  # Frees the spare rows.
+    if schedule is not None:
+        schedule.add(len(indices), count)
+    return Sites(
+        *(indices, output_shape(geometry), sites.batch_size, count, sites.max_rows),
+        is_sorted=True,
+        is_checked=True,
+        is_distinct=True,
+        unread=sites.unread,
+        is_exported=sites.is_exported,
+        schedule=schedule,
+        ready=ready,
+    )
 
 
 def outside_inference_mode() -> contextlib.AbstractContextManager[None]:
     """For new indices: only a normal tensor shows whether it was edited since."""
     is_inside = torch.is_inference_mode_enabled()
-    return torch.inference_mode(False) if is_inside else contextlib.nullcontext()
+    return torch.inference_mode(False) if is_inside else _NOTHING
 
 
 def _stream_for(*sites: Sites) -> contextlib.AbstractContextManager[torch.cuda.Event | None]:
     events = [each.ready for each in sites if each.ready is not None]
-    return aside(*events) if len(events) == len(sites) else contextlib.nullcontext()
+    return aside(*events) if len(events) == len(sites) else _NOTHING
 
 
-def _search(input: Sites, output: Sites, window: Window) -> Any:
-    """The map's storage, and its status."""
+def _search(input: Sites, output: Sites, window: Window, *, reports: bool) -> Any:
+    """The map's storage, and its status if it `reports`."""
     if input.is_exported:
         return onnx.sparse_map(input, output, window), None
     with _stream_for(input, output) as done:
         results = ops.sparse_map(
             *(input.indices, input.count, input.is_sorted),
             *(output.indices, output.count, output.is_sorted),
-            window.over(input.batch_size, input.spatial_shape),
-            window.taps,
+            *(window.over(input.batch_size, input.spatial_shape), window.taps, reports),
         )
     if done is not None and input.schedule is not None:
         input.schedule.kept += results, input.indices, output.indices
@@ -233,13 +246,11 @@ def build_map(sites: Sites, window: Window) -> SparseMap:
     """Reads back at most once, to size the output and to report bad coordinates."""
     if window.kind is not Kind.SUBMANIFOLD:
         output = _find_output_sites(sites, window)
-        return SparseMap(window, sites, output, _search(sites, output, window)[0])
+        return SparseMap(window, sites, output, _search(sites, output, window, reports=False)[0])
 
-    storage, status = _search(sites, sites, window)
-    if sites.is_exported:
-        return SparseMap(window, sites, sites, storage)
-    if window.taps == 1 or sites.is_distinct or sites.has_duplicates:
-        sites.check_once(status)
-    elif report := sites.report(status):
+    finds_duplicates = window.taps > 1 and not (sites.is_distinct or sites.has_duplicates)
+    reports = finds_duplicates or not sites.is_checked
+    storage, status = _search(sites, sites, window, reports=reports)
+    if status is not None and (report := sites.report(status)) and finds_duplicates:
         sites.has_duplicates, sites.is_distinct = report[1], not report[1]
     return SparseMap(window, sites, sites, storage)

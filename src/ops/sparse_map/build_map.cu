@@ -33,15 +33,16 @@ __global__ void __launch_bounds__(kThreads, 8)
   const bool in_use = lane < warp_ranks;
 
   start_table(problem.table, problem.output.count(), problem.input.count());
-  if (rank == 0) problem.status->rows = problem.status->rows_needed = problem.output.count();
+  SparseStatus* status = problem.status;
+  if (rank == 0 && status != nullptr) status->rows = status->rows_needed = problem.output.count();
   uint32_t summary = 0;
   if (warp_ranks > 0) {
     const int row = outputs.rows[in_use ? rank : first_rank];
     if (in_use) {
       RowFacts& facts = problem.table.rows[row];
       link_duplicates(problem, outputs, rank, facts);
-      if (facts.previous != kNone) {
-        atomicMin(reinterpret_cast<unsigned*>(&problem.status->duplicate_row), row);
+      if (facts.previous != kNone && status != nullptr) {
+        atomicMin(reinterpret_cast<unsigned*>(&status->duplicate_row), row);
       }
     }
     const Site site = problem.output.load(row);
@@ -85,7 +86,7 @@ void build(const Context& context, const MapProblem& problem) {
   Arena arena(context.workspace);
   Scratch<Key> scratch(arena, problem.window, problem.input.capacity(), problem.output.capacity());
 
-  reset_status(problem.status, stream);
+  if (problem.status != nullptr) reset_status(problem.status, stream);
   const SortedKeys<Key> inputs = scratch.inputs.run(problem.input, problem.status, stream);
   const SortedKeys<Key> outputs =
       scratch.outputs ? scratch.outputs->run(problem.output, nullptr, stream) : inputs;

@@ -80,6 +80,7 @@ void build_map_cpu(const MapProblem& problem) {
                   [&](int tap, int source) { table.source(slot, tap) = source; });
   }
   finish_table(table);
+  if (problem.status == nullptr) return;
   *problem.status = {count, count, first_invalid_row(window.input, problem.input),
                      static_cast<int>(duplicate_row)};
 }

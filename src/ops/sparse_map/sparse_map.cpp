@@ -96,7 +96,6 @@ void build_sparse_map(const Context& context, const SparseGeometry& geometry,
   const Check check("build_sparse_map", context);
   const Window window(check, geometry);
   check_map(check, map);
-  check.status(status);
   // A row that reads only itself has no neighbours to find.
   SparseSites searched = input;
   searched.sorted |= window.submanifold && window.taps == 1;

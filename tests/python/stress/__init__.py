@@ -11,6 +11,7 @@ OPERATORS = {
     "conv_batch_norm": convolutions.Unit,
     "conv_chain": convolutions.Chain,
     "sparse_conv": sparse.Convolution,
+    "sparse_conv_batch_norm": sparse.Unit,
     "sparse_inverse": sparse.Inverse,
     "sparse_pool": sparse.Pool,
     "sparse_global_pool": sparse.GlobalPool,

@@ -8,6 +8,7 @@ from torch import nn
 
 from hotlayers.functional import conv2d_stats
 from hotlayers.nn import ConvBatchNorm2d, ConvBatchNormChain
+from stress.batch_norm import WithNorm
 from stress.case import Case, enough_values, holding
 
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -103,7 +104,7 @@ class Conv2dStats(_Convolution):
             assert_all_close([actual], [expected], 1e-5)
 
 
-class Unit(_Convolution):
+class Unit(WithNorm, _Convolution):
     may_have_any_type = ("residual",)
 
     def choose(self, draw, work):
@@ -121,60 +122,27 @@ class Unit(_Convolution):
 
     def add_unit(self, path, conv, relu):
         draw, dtype, channels = self.draw, self.dtype, conv.out_channels
-        bn = nn.BatchNorm2d(
-            channels,
-            momentum=draw.pick(0.1, 0.3, None),
-            affine=draw.chance(0.8),
-            track_running_stats=draw.chance(0.8),
-            device="meta",
-        )
+        bn = self.choose_norm(nn.BatchNorm2d, channels)
         unit = ConvBatchNorm2d(conv, bn, relu).train(draw.chance(0.7))
-        is_wide, prefix = channels >= enough_values(dtype), f"module.{path}"
+        prefix = f"module.{path}"
         # A later batch's norm takes a shift out again, unless a ReLU comes between.
-        shift_counts = is_wide and (relu or path != "units.0.")
+        shift_counts = relu or path != "units.0."
 
         weight = draw.normal(conv.weight.shape, torch.float32).double()
         weight /= weight.flatten(1).norm(dim=1)[:, None, None, None]
         has_enough = weight.numel() >= enough_values(dtype)
         self.add_images(f"{prefix}conv.weight", weight.to(dtype), [1], has_enough)
-        if draw.chance(0.3):
-            # Before a batch's norm its gradient is 0, which torch only comes near.
-            counts = shift_counts and not bn.training and bn.track_running_stats
-            self.add(f"{prefix}conv.bias", draw.normal([channels], dtype, 0.3), None, counts)
-        else:
-            conv.bias = None
-
-        # Without a bias, a 16-bit mean would put some values exactly on the ReLU's kink.
-        if draw.chance() or not bn.affine:
-            dtype = torch.promote_types(dtype, torch.float32)
-        near_one = lambda: 1 + draw.coarse([channels], dtype) / 4  # noqa: E731
-        if bn.affine:
-            signs = draw.coarse([channels], dtype).sign()
-            self.add(f"{prefix}bn.weight", signs * near_one(), None, is_wide)
-            self.add(f"{prefix}bn.bias", draw.coarse([channels], dtype) / 4, None, shift_counts)
-        if bn.track_running_stats:
-            buffers = {
-                "running_mean": draw.normal([channels], dtype, 0.3),
-                "running_var": near_one(),
-                "num_batches_tracked": torch.tensor(draw.randint(2, 5)),
-            }
-            for name, values in buffers.items():
-                self.add(f"{prefix}bn.{name}", values, differentiable=False)
-                self.updated.append(f"{prefix}bn.{name}")
-            del self.rigid_axes[f"{prefix}bn.num_batches_tracked"]  # Only training reads it.
+        self.add_biases_and_norm(prefix, conv, bn, shift_counts)
         return unit
-
-    def _with_buffers(self, output, tensors):
-        return [output, *(tensors[name] for name in self.updated)]
 
     def ours(self, tensors):
         unit = holding(self.module, tensors, "module.")
-        return self._with_buffers(unit(tensors["input"], tensors.get("residual")), tensors)
+        return self.with_buffers(unit(tensors["input"], tensors.get("residual")), tensors)
 
     def exact(self, tensors, outputs):
         unit = holding(self.module, tensors, "module.")
         output = in_torch(unit, tensors["input"], tensors.get("residual"), outputs[0] > 0)
-        return self._with_buffers(output, tensors)
+        return self.with_buffers(output, tensors)
 
 
 class Chain(Unit):
@@ -206,7 +174,7 @@ class Chain(Unit):
         }
 
     def ours(self, tensors):
-        return self._with_buffers(
+        return self.with_buffers(
             holding(self.module, tensors, "module.")(tensors["input"]), tensors
         )
 
@@ -216,4 +184,4 @@ class Chain(Unit):
         x, side = tensors["input"], holding(self.module, tensors, "module.").shortcut
         residual = in_torch(side, x) if type(side) is ConvBatchNorm2d else side and x
         output = in_torch(second, in_torch(first, x, mask=inner_mask), residual, outputs[0] > 0)
-        return self._with_buffers(output, tensors)
+        return self.with_buffers(output, tensors)

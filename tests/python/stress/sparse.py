@@ -1,9 +1,11 @@
 """Random calls of the sparse operators."""
 
+import copy
 import math
 
 import torch
 import torch.nn.functional as F
+from conv_oracle import TOLERANCE, assert_all_close, masked_relu
 from sparse_oracle import (
     assert_close,
     at_sites,
@@ -15,10 +17,13 @@ from sparse_oracle import (
     plain_pool,
     to_grid,
 )
+from torch import nn
+from torch.func import functional_call
 from voxel_oracle import plain_voxelize
 
-from hotlayers import spconv
+from hotlayers import accelerate, spconv
 from hotlayers.spconv import conv, pool, utils
+from stress.batch_norm import WithNorm
 from stress.case import Case, holding
 
 
@@ -38,7 +43,7 @@ class _Sparse(Case):
         stride = per_axis(1, 2, 2, 3) if axes < 3 else per_axis(1, 2)
         return kernel, stride, [draw.randint(0, k // 2) for k in kernel], dilation
 
-    def add_sites(self, draw, least_extents, most_cells):
+    def add_sites(self, draw, least_extents, most_cells, least_rows=0):
         """Distinct cells in no order. Returns their number."""
         batch_size, shape = draw.pick(1, 2, 3), list(least_extents)
         cells = max(draw.size(1, most_cells), draw.size(1, most_cells))
@@ -47,6 +52,7 @@ class _Sparse(Case):
             shape[axis] += 1 + shape[axis] // 3
         cells = batch_size * math.prod(shape)
         rows = draw.pick(*[draw.randint(1, cells)] * 3, draw.size_or_zero(1, cells), cells)
+        rows = max(rows, least_rows)
         chosen = torch.randperm(cells, generator=draw.generator)[:rows]
         indices = torch.stack(torch.unravel_index(chosen, (batch_size, *shape)), 1)
         self.add("indices", indices.to(draw.pick(torch.int32, torch.int64)))
@@ -120,6 +126,75 @@ class Convolution(_Layer):
         layer = holding(self.layer, tensors, "layer.")
         indices, features, shape = dense_conv(layer, self.sparse(tensors, **grid))
         return [indices, features, torch.tensor(shape)]
+
+
+class Block(nn.Module):
+    def __init__(self, conv, bn, relu):
+        super().__init__()
+        self.conv, self.bn, self.relu = conv, bn, relu
+
+    def forward(self, x):
+        y = self.bn(self.conv(x).features)
+        return y.relu() if self.relu else y
+
+
+class ResidualBlock(Block):
+    def forward(self, x, residual):
+        y = self.bn(self.conv(x).features) + residual
+        return y.relu() if self.relu else y
+
+
+class Unit(WithNorm, _Sparse):
+    """What `accelerate` makes of a convolution, a batch norm, an add and a ReLU."""
+
+    def choose(self, draw, work):
+        axes = draw.pick(2, 3)
+        kernel, _, _, dilation = self.choose_window(draw, axes, subm=True)
+        taps = math.prod(kernel)
+        # The norm cancels most of the gradient of a weight with fewer inputs.
+        inputs, outputs = (
+            draw.size(least, min(300, math.sqrt(work / taps / 64))) for least in (24, 1)
+        )
+        make = getattr(conv, f"SubMConv{axes}d")
+        layer = make(inputs, outputs, kernel, dilation=dilation, device="meta")
+        cells = work / taps / (inputs + 4) / (outputs + 30)
+        rows = self.add_sites(draw, [16 // axes] * axes, cells, least_rows=64)
+        self.add("features", draw.normal([rows, inputs], self.dtype))
+        weight = draw.normal(layer.weight.shape, self.dtype, inputs**-0.5)
+        self.add("module.conv.weight", weight, rigid=[-1])
+        if draw.chance():
+            self.add("residual", draw.normal([rows, outputs], self.dtype))
+            del self.rigid_axes["residual"]  # One that does not fit goes to the model's own add.
+
+        bn = self.choose_norm(nn.BatchNorm1d, outputs)
+        kind = ResidualBlock if "residual" in self.tensors else Block
+        self.module = kind(layer, bn, draw.chance()).train(draw.chance(0.7))
+        self.add_biases_and_norm("module.", layer, bn, shift_counts=True)
+        self.plain = copy.deepcopy(self.module)
+        accelerate(self.module, report=(lines := []).append)
+        assert lines[0].startswith("conv: fused")
+
+    def __str__(self):
+        return f"{self.module}, training: {self.module.training}\n{super().__str__()}"
+
+    def output_grad(self, output):
+        return self.draw.normal(output.shape, output.dtype)
+
+    def ours(self, tensors, **grid):
+        state = {name[7:]: each for name, each in tensors.items() if name.startswith("module.")}
+        residual = [tensors["residual"]] if "residual" in tensors else []
+        arguments = (self.sparse(tensors, **grid), *residual)
+        return self.with_buffers(functional_call(self.module, state, arguments), tensors)
+
+    def exact(self, tensors, outputs, **grid):
+        block = holding(self.plain, tensors, "module.")
+        y = block.bn(dense_conv(block.conv, self.sparse(tensors, **grid))[1])
+        y = y + tensors.get("residual", 0)
+        return self.with_buffers(masked_relu(y, outputs[0] > 0) if block.relu else y, tensors)
+
+    def compare(self, actual, expected):
+        tolerance = TOLERANCE[torch.float16 if self.uses_tf32 else self.dtype]
+        assert_all_close([actual], [expected], tolerance)
 
 
 class Inverse(_Layer):
