@@ -1,3 +1,5 @@
+#include "batch_norm.h"
+
 #include <hotlayers/batch_norm.h>
 #include <torch/csrc/stable/library.h>
 
@@ -8,14 +10,12 @@
 #include "flattener.h"
 #include "views.h"
 
-// A tensor's last axis has the channels, and all its others are rows.
-
 namespace hotlayers::bindings {
 namespace {
 
 constexpr const char* kOp = "batch_norm";
 
-Tensor sums_op(const Tensor& input, int64_t flags) {
+Tensor batch_norm_sums_op(const Tensor& input, int64_t flags) {
   Flattener flat(kOp, input, 1);
   Call call({kOp, "input"}, input, flags);
   Tensor sums = new_tensor(input, {2, flat.row()[0]}, ScalarType::Double);
@@ -24,11 +24,13 @@ Tensor sums_op(const Tensor& input, int64_t flags) {
   return sums;
 }
 
-/// Of `input` it takes only the shape, the type and the device.
-Tensor coefficients_op(const Tensor& input, const Optional& sums, const Optional& rows,
-                       const Optional& weight, const Optional& bias, const Optional& running_mean,
-                       const Optional& running_variance, const Optional& batches, double epsilon,
-                       std::optional<double> momentum, int64_t flags) {
+}  // namespace
+
+Tensor batch_norm_coefficients_op(const Tensor& input, const Optional& sums, const Optional& rows,
+                                  const Optional& weight, const Optional& bias,
+                                  const Optional& running_mean, const Optional& running_variance,
+                                  const Optional& batches, double epsilon,
+                                  std::optional<double> momentum, int64_t flags) {
   const bool is_double = input.scalar_type() == ScalarType::Double;
   Tensor coefficients = new_tensor(input, {4, Flattener(kOp, input, 1).row()[0]},
                                    is_double ? ScalarType::Double : ScalarType::Float);
@@ -46,8 +48,8 @@ Tensor coefficients_op(const Tensor& input, const Optional& sums, const Optional
   return coefficients;
 }
 
-Tensor apply_op(const Tensor& input, const Tensor& coefficients, const Optional& residual,
-                bool relu, int64_t flags) {
+Tensor batch_norm_apply_op(const Tensor& input, const Tensor& coefficients,
+                           const Optional& residual, bool relu, int64_t flags) {
   Flattener flat(kOp, input, 1);
   Tensor output = new_like(input);
   batch_norm_apply(Call({kOp, "input"}, input, flags).context(),
@@ -59,10 +61,9 @@ Tensor apply_op(const Tensor& input, const Tensor& coefficients, const Optional&
   return output;
 }
 
-/// Returns the sums, then the gradients whose types are given, then with an output the residual's.
-Tensors grad_sums_op(const Tensor& input, const Tensor& coefficients, const Tensor& output_grad,
-                     const Optional& output, bool relu, Wanted weight_type, Wanted bias_type,
-                     int64_t flags) {
+Tensors batch_norm_grad_sums_op(const Tensor& input, const Tensor& coefficients,
+                                const Tensor& output_grad, const Optional& output, bool relu,
+                                Wanted weight_type, Wanted bias_type, int64_t flags) {
   Flattener flat(kOp, input, 1);
   Call call({kOp, "input"}, input, flags);
   Tensors results{new_tensor(coefficients, {2, flat.row()[0]})};
@@ -85,8 +86,9 @@ Tensors grad_sums_op(const Tensor& input, const Tensor& coefficients, const Tens
   return results;
 }
 
-Tensor backward_op(const Tensor& input, const Tensor& coefficients, const Tensor& output_grad,
-                   const Optional& grad_sums, const Optional& rows, bool relu, int64_t flags) {
+Tensor batch_norm_backward_op(const Tensor& input, const Tensor& coefficients,
+                              const Tensor& output_grad, const Optional& grad_sums,
+                              const Optional& rows, bool relu, int64_t flags) {
   Flattener flat(kOp, input, 1);
   Tensor input_grad = new_like(input);
   batch_norm_backward(Call({kOp, "input"}, input, flags).context(),
@@ -99,8 +101,6 @@ Tensor backward_op(const Tensor& input, const Tensor& coefficients, const Tensor
                        .input_grad = flat.matrix("input_grad", input_grad)});
   return input_grad;
 }
-
-}  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(hotlayers, m) {
   m.def("batch_norm_sums(Tensor input, int flags) -> Tensor");
@@ -120,11 +120,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(hotlayers, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(hotlayers, CompositeExplicitAutograd, m) {
-  m.impl("batch_norm_sums", boxed<&sums_op>);
-  m.impl("batch_norm_coefficients", boxed<&coefficients_op>);
-  m.impl("batch_norm_apply", boxed<&apply_op>);
-  m.impl("batch_norm_grad_sums", boxed<&grad_sums_op>);
-  m.impl("batch_norm_backward", boxed<&backward_op>);
+  m.impl("batch_norm_sums", boxed<&batch_norm_sums_op>);
+  m.impl("batch_norm_coefficients", boxed<&batch_norm_coefficients_op>);
+  m.impl("batch_norm_apply", boxed<&batch_norm_apply_op>);
+  m.impl("batch_norm_grad_sums", boxed<&batch_norm_grad_sums_op>);
+  m.impl("batch_norm_backward", boxed<&batch_norm_backward_op>);
 }
 
 }  // namespace hotlayers::bindings

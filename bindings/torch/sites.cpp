@@ -16,6 +16,10 @@ SparseSites sites_of(const Tensor& indices, const std::optional<Tensor>& count, 
   return sites;
 }
 
+SparseMap map_of(const Tensor& storage, const SparseMapShape& shape) {
+  return {shape, view_of("sparse_map: the map", storage)};
+}
+
 Tensor new_status(const Tensor& like) {
   return new_tensor(like, {sizeof(SparseStatus) / sizeof(int32_t)}, ScalarType::Int);
 }

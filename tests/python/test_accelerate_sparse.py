@@ -110,6 +110,36 @@ def test_no_rows_reach_the_same_norms(device):
         assert (ours.grad is None) == (theirs.grad is None)
 
 
+def train_a_share(rank, folder, block, scans):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    block = accelerate(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(block)))
+    output = block(scans[rank]).features
+    gradients = torch.autograd.grad(output.square().sum(), [*block.parameters()])
+    for each in gradients:
+        torch.distributed.all_reduce(each)
+    torch.save([*gradients, *block.buffers()], f"{folder}/{rank}")
+    torch.distributed.destroy_process_group()
+
+
+class Shortcut(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn = spconv.SubMConv3d(8, 8, 3, bias=False), nn.BatchNorm1d(8)
+
+    def forward(self, x):
+        return x.replace_feature((self.bn(self.conv(x).features) + x.features).relu())
+
+
+@pytest.mark.parametrize("has_empty_share", [False, True])
+def test_two_processes_equal_one(tmp_path, has_empty_share):
+    block, x = as_if_trained(Shortcut()).double(), scan(900, 8, "cpu")
+    is_first = x.indices[:, 0] < (0 if has_empty_share else 1)
+    scans = [x.select_by_index(is_first), x.select_by_index(~is_first)]
+    torch.multiprocessing.spawn(train_a_share, (tmp_path, block, scans), 2)
+    gradients = torch.autograd.grad(block(x).features.square().sum(), [*block.parameters()])
+    assert_all_close(torch.load(tmp_path / "0"), [*gradients, *block.buffers()], 1e-10)
+
+
 def add_if_alike(pair):
     return pair[0] + pair[1] if len(pair[0].indices) == len(pair[1].indices) else pair[0]
 

@@ -58,11 +58,11 @@ class Sparse(NamedTuple):
 
     def __call__(self, features: Any, sparse_map: SparseMap, residual: Any = None) -> Any:
         conv, norm, add, output = self.conv, self.norm, self.add, sparse_map.output
+        if output.rows == 0 and self.skips_empty:
+            return _finish(conv._convolve(features, sparse_map), add, residual, self.relu)
         # With fixed shapes, the rows past the count would reach the batch's statistics.
-        if output.rows == 0 or (output.count is not None and norm.training):
-            raw = conv._convolve(features, sparse_map)
-            is_skipped = self.skips_empty and output.rows == 0
-            return _finish(raw if is_skipped else norm(raw), add, residual, self.relu)
+        if output.count is not None and norm.training:
+            return _finish(norm(conv._convolve(features, sparse_map)), add, residual, self.relu)
         layer = (conv, norm, features, sparse_map)
         if add is None or (
             _is_ours(residual)

@@ -15,6 +15,15 @@ def uses_batch(norm: Norm) -> bool:
     return norm.training or norm.running_mean is None
 
 
+def is_updated(norm: Norm) -> bool:
+    return norm.training and norm.track_running_stats
+
+
+def check_rows(rows: int) -> None:
+    if rows == 1:
+        raise ValueError("batch_norm: there is 1 value for each channel, expected more in training")
+
+
 def group_of(norm: Norm) -> distributed.ProcessGroup | None:
     """The processes that share this batch, if there are several."""
     if not (isinstance(norm, torch.nn.SyncBatchNorm) and norm.training):
@@ -43,11 +52,11 @@ def find_coefficients(
         message = torch.cat([sums.flatten(), sums.new_full((1,), rows)])
         distributed.all_reduce(message, group=group)
         sums, total_rows = message[:-1].view(2, -1), message[-1]
-    elif sums is not None and rows == 1:
-        raise ValueError("batch_norm: there is 1 value for each channel, expected more in training")
+    elif sums is not None:
+        check_rows(rows)
 
     buffers = (norm.running_mean, norm.running_var, norm.num_batches_tracked)
-    if sums is not None and not (norm.training and norm.track_running_stats):
+    if sums is not None and not is_updated(norm):
         buffers = (None, None, None)
     arguments = (input, sums, total_rows, *affine, *buffers, norm.eps, norm.momentum, flags())
     coefficients = operators().batch_norm_coefficients(*arguments)
@@ -74,9 +83,9 @@ class Gradients(NamedTuple):
         return (coefficients[0] * self.sums[0]).to(dtype)
 
 
-def wanted_types(ctx: Any, arguments: Sequence[Any]) -> list[torch.dtype | None]:
-    """For an autograd.Function of (input, conv weight, conv bias, norm weight, norm bias, ...)."""
-    return [arguments[i].dtype if ctx.needs_input_grad[i] else None for i in (2, 3, 4)]
+def wanted_types(tensors: Sequence[Tensor | None]) -> list[torch.dtype | None]:
+    """Of their gradients."""
+    return [each.dtype if each is not None and each.requires_grad else None for each in tensors]
 
 
 def sum_gradients(
@@ -118,11 +127,32 @@ def traced_batch_norm(
     return output
 
 
+class _Eager(torch.autograd.Function):
+    """The same, for statistics that processes may share."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        input, *affine, residual, norm, relu = arguments
+        sums = ops.batch_norm_sums(input, flags()) if uses_batch(norm) else None
+        coefficients, statistics = find_coefficients(norm, affine, input, sums)
+        output = ops.batch_norm_apply(input, coefficients, residual, relu, flags())
+        _save(ctx, (*arguments[:4], coefficients, statistics.from_batch, relu), output)
+        ctx.statistics = statistics
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, *gradients)[:6]
+
+
+def normalize(norm: Norm, input: Tensor, residual: Tensor | None, relu: bool) -> Any:
+    """relu(norm(input) + residual), apart from any convolution."""
+    return _Eager.apply(input, norm.weight, norm.bias, residual, norm, relu)
+
+
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    input, weight, bias, residual, coefficients, ctx.from_batch, ctx.relu = inputs
-    ctx.types = [
-        each.dtype if each is not None and each.requires_grad else None for each in (weight, bias)
-    ]
+    input, *affine, residual, coefficients, from_batch, ctx.relu = inputs
+    ctx.types, ctx.statistics = wanted_types(affine), Statistics(from_batch)
     ctx.save_for_backward(
         input, coefficients, output if ctx.relu and residual is not None else None
     )
@@ -132,8 +162,8 @@ def _backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
     refuse_create_graph("batch norm")
     input, coefficients, output = ctx.saved_tensors
     wanted = ctx.needs_input_grad
-    statistics = Statistics(ctx.from_batch)
-    found = sum_gradients(input, coefficients, statistics, ctx.relu, output, output_grad, ctx.types)
+    norm = (input, coefficients, ctx.statistics, ctx.relu, output)
+    found = sum_gradients(*norm, output_grad, ctx.types)
     input_grad = None
     if wanted[0]:
         input_grad = ops.batch_norm_backward(

@@ -115,7 +115,7 @@ class _Eager(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
         input, weight, _, *affine, residual, pending, unit, ctx.options = arguments
         ctx.flags, ctx.relu = conv_flags(input), unit.relu
-        ctx.types = batch_norm.wanted_types(ctx, arguments)
+        ctx.types = batch_norm.wanted_types(arguments[2:5])
         ctx.set_materialize_grads(False)
         raw, sums = unit.convolve(arguments, pending, ctx.options)
         coefficients, ctx.statistics = batch_norm.find_coefficients(unit.norm, affine, raw, sums)

@@ -1,4 +1,3 @@
-import enum
 from typing import Any
 
 import torch
@@ -8,8 +7,8 @@ from hotlayers._sparse.maps import SparseMap, take_map
 from hotlayers.onnx import _sparse as onnx
 
 
-class Layout(enum.IntEnum):
-    """How a weight is stored."""
+class Layout:
+    """How a weight is stored. Plain numbers, as torch is slow to take an enum."""
 
     KERNEL_FIRST = 0
     """[*kernel, Cin / groups, Cout]."""
@@ -37,7 +36,7 @@ def _forward(
     features: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    layout: Layout,
+    layout: int,
     sparse_map: SparseMap,
     groups: int,
 ) -> Any:
@@ -59,33 +58,29 @@ class _Convolution(torch.autograd.Function):
         refuse_create_graph("sparse convolution")
         features, weight, bias = ctx.saved_tensors
         wanted = ctx.needs_input_grad
-        layer = (weight, bias if wanted[2] else None, ctx.layout, take_map(ctx), ctx.groups)
-        return *differentiate(gradients[0], features, *layer, wanted), None, None, None
+        layer = backward_arguments(features, weight, ctx.layout, take_map(ctx), ctx.groups, wanted)
+        found = ops.sparse_conv_backward(gradients[0], *layer, bias if wanted[2] else None)
+        return *found, None, None, None
 
 
-def differentiate(
-    output_grad: torch.Tensor,
+def backward_arguments(
     features: torch.Tensor,
     weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    layout: Layout,
+    layout: int,
     sparse_map: SparseMap,
     groups: int,
     wanted: tuple[bool, ...],
-) -> Any:
-    """The gradients of the features and the weight if they are wanted, and of a bias."""
+) -> tuple[Any, ...]:
+    """What the backward operators share. `wanted` starts with the features and the weight."""
     needs_reversal = wanted[0] and not sparse_map.is_symmetric
-    return ops.sparse_conv_backward(
-        *(output_grad, features, weight, layout, bias, sparse_map.storage),
-        *(sparse_map.reversed() if needs_reversal else (None, True)),
-        *(groups, wanted[0], wanted[1], flags(features.dtype)),
-    )
+    maps = (sparse_map.storage, *(sparse_map.reversed() if needs_reversal else (None, True)))
+    return features, weight, layout, *maps, groups, wanted[0], wanted[1], flags(features.dtype)
 
 
-def _outputs_first(weight: torch.Tensor, layout: Layout) -> torch.Tensor:
-    if layout is Layout.REINTERPRETED:
+def _outputs_first(weight: torch.Tensor, layout: int) -> torch.Tensor:
+    if layout == Layout.REINTERPRETED:
         weight = weight.reshape(1, -1, len(weight))
-    return weight if layout is Layout.OUTPUTS_FIRST else weight.movedim(-1, 0)
+    return weight if layout == Layout.OUTPUTS_FIRST else weight.movedim(-1, 0)
 
 
 def prepare(features: torch.Tensor, weight: torch.Tensor, sparse_map: SparseMap) -> torch.Tensor:
@@ -103,7 +98,7 @@ def convolve(
     features: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    layout: Layout,
+    layout: int,
     sparse_map: SparseMap,
     groups: int,
 ) -> torch.Tensor:

@@ -104,7 +104,7 @@ class SparseConvolution(SlidingLayer):
         return self._slide_back(input) if self.inverse else self._slide(input)
 
     @property
-    def _layout(self) -> Layout:
+    def _layout(self) -> int:
         """spconv reinterprets a 1x1 weight and does not transpose it, as its checkpoints show."""
         return Layout.REINTERPRETED if self.conv1x1 and self.groups == 1 else Layout.OUTPUTS_FIRST
 
