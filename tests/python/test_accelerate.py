@@ -357,12 +357,21 @@ def test_none_that_becomes_a_parameter_counts():
 
 @pytest.mark.parametrize("is_input_last", [False, True])
 @pytest.mark.parametrize("is_model_last", [False, True])
-@pytest.mark.parametrize("forward", [Block.forward, residual_first])
+@pytest.mark.parametrize("forward", [Block.forward, residual_first, two_branches, broadcasts])
 def test_the_memory_format_stays(forward, is_model_last, is_input_last):
     layout = torch.channels_last if is_model_last else torch.contiguous_format
-    plain = block_with(forward).to(memory_format=layout)
-    x = images() if is_input_last else images().contiguous()
-    assert accelerate(copy.deepcopy(plain))(x).stride() == plain(x).stride()
+    plain = nn.Sequential(*(block_with(forward) for _ in range(3))).to(memory_format=layout)
+    model, x = (
+        accelerate(copy.deepcopy(plain)),
+        images() if is_input_last else images().contiguous(),
+    )
+    assert model(x).stride() == plain(x).stride()
+    assert_alike(model, plain, x)
+
+
+def test_an_image_without_a_batch_is_refused_as_before():
+    with pytest.raises(ValueError, match="expected 4D input"):
+        accelerate(Block().double())(images()[0])
 
 
 @pytest.mark.parametrize("is_late", [False, True])

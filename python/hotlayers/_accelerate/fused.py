@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from hotlayers._conv.chain import run_chain
+from hotlayers._conv.convolution import torch_format
 from hotlayers._conv.unit import Unit
 from hotlayers._native import autocast_type
 from hotlayers._sparse.fused import convolve_and_normalize
@@ -13,6 +15,21 @@ from hotlayers._sparse.maps import SparseMap
 from hotlayers.spconv.core import SparseConvTensor
 
 Add = Callable[[Any, Any], Any]
+
+
+def add_to_residual(output: Any, residual: Any) -> Any:
+    """A sum has the memory format of its first term."""
+    return residual + output
+
+
+class _Unsettled(NamedTuple):
+    """A channels-last result that torch would have made contiguous. Only chains see one."""
+
+    values: Tensor
+
+
+def _settled(value: Any) -> Any:
+    return value.values.contiguous() if type(value) is _Unsettled else value
 
 
 def _is_ours(value: object) -> bool:
@@ -31,12 +48,29 @@ class Dense(NamedTuple):
     """The model's own, for a residual that broadcasts or promotes."""
     shortcut: Any = None
     """If the residual comes from the input, and is no argument. See run_chain."""
+    is_inner: bool = False
+    """Only other chains read its output, so that may stay channels-last."""
 
-    def __call__(self, input: Any, residual: Any = None) -> Any:
-        shortcut = residual if self.shortcut is None else self.shortcut
-        if _is_ours(input):
-            if self.add is None or self.shortcut is not None or _is_ours(residual):
-                return run_chain(self.units, input, shortcut, self.add)
+    def __call__(self, *arguments: Any) -> Any:
+        input, *residual = [each.values if type(each) is _Unsettled else each for each in arguments]
+        if not all(_is_ours(each) and each.dim() == 4 for each in (input, *residual)):
+            return self._run_apart(*map(_settled, arguments))
+        shortcut = residual[0] if residual else self.shortcut
+        wanted = self._format(*arguments)
+        made = torch.channels_last if self.is_inner else wanted
+        output = run_chain(self.units, input, shortcut, self.add, made)
+        return output if made is wanted else _Unsettled(output)
+
+    def _format(self, input: Any, residual: Any = None) -> torch.memory_format:
+        units = self.units
+        if self.add is add_to_residual:
+            units = (self.shortcut,) if isinstance(self.shortcut, Unit) else ()
+            input = input if residual is None else residual
+        weights = [unit.conv.weight for unit in units]
+        return torch_format(*(() if type(input) is _Unsettled else (input,)), *weights)
+
+    def _run_apart(self, input: Any, residual: Any = None) -> Any:
+        if _is_ours(input) and input.dim() == 4:
             *first, last = self.units
             output = run_chain([*first, last._replace(relu=False)], input, None)
             return _finish(output, self.add, residual, last.relu)

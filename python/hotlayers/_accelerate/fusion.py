@@ -7,11 +7,10 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from hotlayers._accelerate.fused import Add, Dense, Sparse
+from hotlayers._accelerate.fused import Add, Dense, Sparse, add_to_residual
 from hotlayers._accelerate.modules import class_of, has_hooks
 from hotlayers._accelerate.tracer import Tracer
 from hotlayers._accelerate.values import features_of
-from hotlayers._conv.chain import add_to_residual
 from hotlayers._conv.unit import Unit
 from hotlayers.spconv import SparseBatchNorm, SparseConvTensor, SparseReLU, SparseSyncBatchNorm
 from hotlayers.spconv.conv import SparseConvolution
@@ -61,6 +60,10 @@ def _norms_of(node: fx.Node) -> set[nn.Module]:
     return {each for each in modules if isinstance(each, _DENSE_NORMS + _SPARSE_NORMS)}
 
 
+def _is_dense(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("chain"), Dense)
+
+
 def _only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
@@ -81,8 +84,11 @@ class Fusion:
                 else:
                     self._fuse(node, conv)
         for node in list(graph.nodes):
-            if isinstance(node.meta.get("chain"), Dense):
+            if _is_dense(node):
                 self._lengthen(node)
+        for node in list(graph.nodes):
+            if _is_dense(node) and node.users and all(map(_is_dense, node.users)):
+                self._replace([node], node.meta["chain"]._replace(is_inner=True), node.args)
 
     def _object(self, node: fx.Node, conv: nn.Module) -> str | None:
         is_dense = isinstance(conv, nn.Conv2d)

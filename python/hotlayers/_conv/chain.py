@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from hotlayers._conv.convolution import channels_last, like_torch, prepare
+from hotlayers._conv.convolution import channels_first, channels_last, prepare, torch_format
 from hotlayers._conv.unit import Activation, Unit
 
 Shortcut = Tensor | Unit | Literal["input"] | None
@@ -17,22 +17,19 @@ _MAX_DEFERRED_CHANNELS = 128
 """Wider layers are bound by their products, which a prologue slows by more than it saves."""
 
 
-def add_to_residual(output: Any, residual: Any) -> Any:
-    """A sum has the memory format of its first term."""
-    return residual + output
-
-
 def run_chain(
     units: Sequence[Unit],
     input: Tensor,
     shortcut: Shortcut,
     add: Callable[[Tensor, Tensor], Tensor] | None = None,
+    memory_format: torch.memory_format | None = None,
 ) -> Tensor:
     """On [N, C, H, W]. `add` is for a residual of another shape or type than the output's."""
     is_eager, last = not torch.compiler.is_compiling(), units[-1]
     given, weights = input, [unit.conv.weight for unit in units]
     for weight in weights:
         input = prepare("ConvBatchNorm2d", input, weight)
+    memory_format = memory_format or torch_format(input, *weights)
     if isinstance(shortcut, str) and add is not None and input is not given:
         shortcut = given
     # Only these hand back a gradient that nobody else holds.
@@ -52,10 +49,7 @@ def run_chain(
     elif isinstance(shortcut, Tensor):
         residual = channels_last(shortcut) if shortcut.dim() == 4 else shortcut
     if residual is None or last.fits(activation.values, residual, any_type=add is None):
-        output = last.run(activation, weights[-1], residual)[0].values
-        if add is add_to_residual and not isinstance(shortcut, Unit):
-            return like_torch(output, shortcut if isinstance(shortcut, Tensor) else input)
-        return like_torch(output, input, *weights)
+        return channels_first(last.run(activation, weights[-1], residual)[0].values, memory_format)
 
     residual = residual.permute(0, 3, 1, 2) if residual.dim() == 4 else residual
     if add is None:
@@ -65,7 +59,7 @@ def run_chain(
             f"expected {[batch, channels, height, width]} on {input.device}"
         )
     output = last._replace(relu=False).run(activation, weights[-1], None)[0].values
-    output = add(like_torch(output, input, *weights), residual)
+    output = add(channels_first(output, memory_format), residual)
     return output.relu() if last.relu else output
 
 

@@ -17,16 +17,22 @@ def channels_last(tensor: Tensor) -> Tensor:
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
+    """By the strides, as a 1x1 weight is contiguous in both formats."""
+    _, channels, height, width = tensor.shape
     batch, channel, row, column = tensor.stride()
-    return channel == 1 and column <= row <= batch and not tensor.is_contiguous()
+    ascends = channel * channels <= column and column * width <= row and row * height <= batch
+    return ascends and 0 < channel != row * height
 
 
-def like_torch(output: Tensor, *operands: Tensor) -> Tensor:
-    """As [N, C, H, W], in the memory format that torch gives a convolution of these operands."""
+def torch_format(*operands: Tensor) -> torch.memory_format:
+    """What torch gives a convolution of these operands."""
+    is_last = any(_is_channels_last(each) for each in operands)
+    return torch.channels_last if is_last else torch.contiguous_format
+
+
+def channels_first(output: Tensor, memory_format: torch.memory_format) -> Tensor:
     output = output.permute(0, 3, 1, 2)
-    if any(_is_channels_last(each) for each in operands):
-        return output
-    return output.contiguous()
+    return output if memory_format is torch.channels_last else output.contiguous()
 
 
 def prepare(layer: str, input: Tensor, weight: Tensor) -> Tensor:

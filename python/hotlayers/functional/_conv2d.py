@@ -3,10 +3,11 @@ from torch import Tensor
 from hotlayers._conv import batch_norm  # noqa: F401  The backward pass needs its shape functions.
 from hotlayers._conv.convolution import (
     Pair,
+    channels_first,
     channels_last,
-    like_torch,
     pad_and_describe,
     prepare,
+    torch_format,
 )
 from hotlayers._native import operators, refuse_tangents
 
@@ -29,4 +30,4 @@ def conv2d_stats(
     values, options = pad_and_describe(values, weight, stride, padding, dilation, groups)
     operands = (values, channels_last(weight), None, None, bias, None)
     output, sums = operators().convolve(*operands, options, False, True)
-    return like_torch(output, input, weight), sums[0], sums[1]
+    return channels_first(output, torch_format(input, weight)), sums[0], sums[1]
