@@ -11,9 +11,9 @@ namespace hotlayers::bindings {
 SparseSites sites_of(const Tensor& indices, const std::optional<Tensor>& count,
                      bool sorted = false);
 
-/// A SparseStatus as an int32 tensor on the device of `like`.
 SparseMap map_of(const Tensor& storage, const SparseMapShape& shape);
 
+/// A SparseStatus as an int32 tensor on the device of `like`.
 Tensor new_status(const Tensor& like);
 SparseStatus* status_of(const Tensor& status);
 

@@ -77,9 +77,8 @@ class Unit(NamedTuple):
     def _fold(self, tensors: Tensors, pending: Tensor | None, options: list[int]) -> Tensor:
         input, weight, bias, *affine, residual = tensors
         no_rows = input.new_empty(0, self.norm.num_features)
-        scale, shift, _, _ = batch_norm.find_coefficients(self.norm, affine, no_rows, None)[
-            0
-        ].unbind()
+        coefficients, _ = batch_norm.find_coefficients(self.norm, affine, no_rows, None)
+        scale, shift, _, _ = coefficients.unbind()
         if bias is not None:
             fits = bias.shape == shift.shape and bias.device == shift.device
             if not (fits and bias.is_floating_point()):

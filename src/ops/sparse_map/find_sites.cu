@@ -101,7 +101,7 @@ struct CellBits {
   size_t cub_bytes = 0;
   void* cub_storage = nullptr;
 
-  /// It then takes less time than the sort, and no less memory than a sort of fewer rows.
+  /// Whether it is faster than the sort. Its workspace also holds the sort that fewer rows take.
   static bool pays(const Window& window, int64_t input_rows) {
     constexpr int64_t kCellsOfAnEmptySort = 1 << 27, kCellsOfACandidate = 64;
     const int64_t candidates = std::min(input_rows * window.reach, kInt32Max);
