@@ -122,6 +122,8 @@ class SparseMap:
     input: Sites
     output: Sites
     storage: torch.Tensor
+    ready: torch.cuda.Event | None = None
+    """While a schedule is captured: from when on the storage can be read."""
     _reversed: torch.Tensor | None = None
     _reversed_is_distinct: bool = True
     _inverse: "SparseMap | None" = None
@@ -144,9 +146,12 @@ class SparseMap:
             self._reversed_is_distinct = self.output.is_distinct
             geometry = self.window.over(self.input.batch_size, self.input.spatial_shape)
             shape = (self.input.rows, self.output.rows, self.window.taps)
-            self._reversed = ops.reverse_sparse_map(
-                self.storage, geometry, *shape, self._reversed_is_distinct
-            )
+            with _stream_for(self) as ready:
+                self._reversed = ops.reverse_sparse_map(
+                    self.storage, geometry, *shape, self._reversed_is_distinct
+                )
+            if ready is not None and self.input.schedule is not None:
+                self.input.schedule.kept.append(self._reversed)
         return self._reversed, self._reversed_is_distinct
 
     def inverse(self) -> "SparseMap":
@@ -161,10 +166,9 @@ class SparseMap:
         if self.input.is_distinct and not self.input.is_exported:
             # Each is the other's reversal, so training needs two maps and not four.
             storage, _ = self.reversed()
-            self._inverse = SparseMap(window, self.output, self.input, storage, self.storage)
+            self._inverse = SparseMap(window, self.output, self.input, storage, None, self.storage)
         else:
-            storage, _ = _search(self.output, self.input, window, reports=False)
-            self._inverse = SparseMap(window, self.output, self.input, storage)
+            self._inverse, _ = _search(self.output, self.input, window, reports=False)
         return self._inverse
 
 
@@ -222,35 +226,38 @@ def outside_inference_mode() -> contextlib.AbstractContextManager[None]:
     return torch.inference_mode(False) if is_inside else _NOTHING
 
 
-def _stream_for(*sites: Sites) -> contextlib.AbstractContextManager[torch.cuda.Event | None]:
-    events = [each.ready for each in sites if each.ready is not None]
-    return aside(*events) if len(events) == len(sites) else _NOTHING
+def _stream_for(
+    *inputs: Sites | SparseMap,
+) -> contextlib.AbstractContextManager[torch.cuda.Event | None]:
+    events = [each.ready for each in inputs if each.ready is not None]
+    return aside(*events) if len(events) == len(inputs) else _NOTHING
 
 
-def _search(input: Sites, output: Sites, window: Window, *, reports: bool) -> Any:
-    """The map's storage, and its status if it `reports`."""
+def _search(
+    input: Sites, output: Sites, window: Window, *, reports: bool
+) -> tuple[SparseMap, torch.Tensor | None]:
+    """The map, and its status if it `reports`."""
     if input.is_exported:
-        return onnx.sparse_map(input, output, window), None
-    with _stream_for(input, output) as done:
-        results = ops.sparse_map(
+        return SparseMap(window, input, output, onnx.sparse_map(input, output, window)), None
+    with _stream_for(input, output) as ready:
+        storage, status = ops.sparse_map(
             *(input.indices, input.count, input.is_sorted),
             *(output.indices, output.count, output.is_sorted),
             *(window.over(input.batch_size, input.spatial_shape), window.taps, reports),
         )
-    if done is not None and input.schedule is not None:
-        input.schedule.kept += results, input.indices, output.indices
-    return results
+    if ready is not None and input.schedule is not None:
+        input.schedule.kept += storage, status, input.indices, output.indices
+    return SparseMap(window, input, output, storage, ready), status
 
 
 def build_map(sites: Sites, window: Window) -> SparseMap:
     """Reads back at most once, to size the output and to report bad coordinates."""
     if window.kind is not Kind.SUBMANIFOLD:
-        output = _find_output_sites(sites, window)
-        return SparseMap(window, sites, output, _search(sites, output, window, reports=False)[0])
+        return _search(sites, _find_output_sites(sites, window), window, reports=False)[0]
 
     finds_duplicates = window.taps > 1 and not (sites.is_distinct or sites.has_duplicates)
     reports = finds_duplicates or not sites.is_checked
-    storage, status = _search(sites, sites, window, reports=reports)
+    sparse_map, status = _search(sites, sites, window, reports=reports)
     if status is not None and (report := sites.report(status)) and finds_duplicates:
         sites.has_duplicates, sites.is_distinct = report[1], not report[1]
-    return SparseMap(window, sites, sites, storage)
+    return sparse_map
