@@ -202,6 +202,27 @@ def test_a_graph_follows_scans_and_weights(name, mode, replays):
 
 
 @pytest.mark.gpu
+def test_a_graph_serves_busy_streams_in_turn(replays):
+    def finish(x, y):
+        torch.cuda._sleep(20_000_000)  # The next call begins before this one has ended.
+        return x.features * 2, y.features
+
+    plain = Head(finish).cuda().double().eval()
+    model = accelerate(copy.deepcopy(plain), max_rows=1000)
+    scans, results = [scan(rows, 4, "cuda") for rows in (1000, 300, 700, 20, 900)], []
+    torch.cuda.synchronize()
+    with torch.no_grad():
+        for x in scans:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                torch.cuda._sleep(2_000_000)  # And the host gets ahead of the maps.
+                results.append(model(x))
+        torch.cuda.synchronize()
+        for actual, x in zip(results, scans, strict=True):
+            assert_all_close(actual, plain(x), 1e-12)
+    assert len(replays) == len(scans)
+
+
+@pytest.mark.gpu
 def test_a_graph_reports_what_it_cannot_hold():
     model = accelerate(detector_backbone(spconv).cuda().double().eval(), max_rows=1000)
     with torch.no_grad():

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from hotlayers._native import flags
 from hotlayers._sparse.maps import Sites, outside_inference_mode
-from hotlayers._sparse.schedule import Schedule
+from hotlayers._sparse.schedule import Schedule, aside
 from hotlayers.spconv.core import SparseConvTensor
 
 Forward = Callable[[SparseConvTensor], Any]
@@ -55,6 +55,8 @@ class Replayer:
                 if graph.model.is_as_it_was() and graph.has_room():
                     return graph.trim(results)
                 capacities = graph.schedule.capacities
+            if graph is not None:
+                graph.finished.synchronize()  # It may still run on another stream.
             self._graph = graph = None
             with outside_inference_mode():
                 schedule, indices = Schedule(), x.indices.clone()
@@ -133,6 +135,9 @@ class _Graph:
             self._features = x.features.new_empty(max_rows, *x.features.shape[1:])
             self._indices = x.indices.new_zeros(max_rows, *x.indices.shape[1:])
             self._count = torch.zeros(1, dtype=torch.int32, device=x.indices.device)
+        self._reported, self.finished = torch.cuda.Event(external=True), torch.cuda.Event()
+        # Streams of one priority share a pool, and no capture draws on this one.
+        self._reader = torch.cuda.Stream(priority=-2)
         self._features.fill_(torch.nan)  # Which shows wherever a row past the count is taken in.
         self._capture(forward, x)
         self.model = _Snapshot(model)
@@ -152,21 +157,28 @@ class _Graph:
             sites.ready = torch.cuda.current_stream().record_event()
             self._results, self._structure = tree_flatten(forward(input))
             counts = [each for each in self.schedule.counts if each is not None]
-            self._report = torch.cat([*counts, *(each.values for each in sites.unread)])
+            with aside(sites.ready, *self.schedule.reported):
+                self._report = torch.cat([*counts, *(each.values for each in sites.unread)])
+                self._reported.record()
         torch.clear_autocast_cache()
         self.schedule.kept.clear()
 
     def replay(self, x: SparseConvTensor) -> list[Any]:
         """The results are copies at full capacity."""
         rows = len(x.indices)
+        self.finished.wait()
         self._features[:rows], self._indices[:rows] = x.features, x.indices
         self._count.fill_(rows)
         self._graph.replay()
-        return [_copy(each) for each in self._results]
+        results = [_copy(each) for each in self._results]
+        self.finished.record()
+        return results
 
     def has_room(self) -> bool:
-        """Waits for the replay. False also for a bad coordinate, which an eager call then names."""
-        self._rows = self._report.tolist()
+        """Waits for the maps alone. False also for a bad coordinate, which an eager call names."""
+        self._reported.synchronize()
+        with torch.cuda.stream(self._reader):
+            self._rows = self._report.tolist()
         statuses = self._rows[len(self.schedule.counts) :]
         rows, needed, invalid = (statuses[field::4] for field in range(3))
         fits = all(map(operator.le, [*needed, *self._rows], [*rows, *self.schedule.rows]))

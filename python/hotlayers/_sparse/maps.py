@@ -101,11 +101,15 @@ class Sites:
         self.is_checked = True
         return result
 
-    def report(self, values: torch.Tensor) -> tuple[int, bool] | None:
+    def report(
+        self, values: torch.Tensor, ready: torch.cuda.Event | None = None
+    ) -> tuple[int, bool] | None:
         """Reads a call's status, or with fixed shapes keeps it for later."""
         if not self.has_fixed_shapes:
             return self.read(values)
         self.unread.append(Status(values, self.indices, self.spatial_shape, self.batch_size))
+        if self.ready is not None and self.schedule is not None:
+            self.schedule.reported.append(ready or torch.cuda.current_stream().record_event())
         self.is_checked = True
         return None
 
@@ -197,7 +201,7 @@ def _find_output_sites(sites: Sites, window: Window) -> Sites:
         max_rows = max_rows if schedule is None else schedule.next_capacity()
         with outside_inference_mode(), _stream_for(sites) as ready:
             indices, values = ops.find_output_sites(sites.indices, sites.count, geometry, max_rows)
-        sites.report(values)
+        sites.report(values, ready)
         count = values[:1]
         if schedule is not None:
             indices = indices[: schedule.own_capacity(len(indices))]
@@ -258,6 +262,7 @@ def build_map(sites: Sites, window: Window) -> SparseMap:
     finds_duplicates = window.taps > 1 and not (sites.is_distinct or sites.has_duplicates)
     reports = finds_duplicates or not sites.is_checked
     sparse_map, status = _search(sites, sites, window, reports=reports)
-    if status is not None and (report := sites.report(status)) and finds_duplicates:
+    report = None if status is None else sites.report(status, sparse_map.ready)
+    if report and finds_duplicates:
         sites.has_duplicates, sites.is_distinct = report[1], not report[1]
     return sparse_map

@@ -19,6 +19,8 @@ class Schedule:
     """For a capture: of each set of sites, the input first, in the order that they are made."""
     rows: list[int] = field(default_factory=list)
     counts: list[torch.Tensor | None] = field(default_factory=list)
+    reported: list[torch.cuda.Event] = field(default_factory=list)
+    """After these, every count and status can be read."""
     kept: list[object] = field(default_factory=list)
     """What one stream made and another reads. Freed, it would be reused too early."""
 
