@@ -144,7 +144,7 @@ TEST(Tuning, ChoosesAnLstmPlanThatFitsTheCard) {
     const auto draw = [&](int bits) {
       return static_cast<int>(random() % (2U << random() % bits)) + 1;
     };
-    const Target target{kCards.at(trial % 4), random() % 2 == 0, random() % 2 == 0};
+    const Target target{kCards.at(trial % kCards.size()), random() % 2 == 0, random() % 2 == 0};
     const Problem problem = lstm_problem(kFloatTypes.at(random() % 4), draw(12), draw(14), draw(1));
     const Pass pass = random() % 2 == 0 ? Pass::kForward : Pass::kBackward;
     const Config config = recurrent::choose_config(problem, pass, target);
@@ -179,7 +179,7 @@ TEST(Tuning, ChoosesANormKernelThatFitsTheCardAndCoversTheRow) {
   std::mt19937 random(3);
   for (int trial = 0; trial < 2000; ++trial) {
     const auto draw = [&](int count) { return static_cast<int>(random() % count); };
-    const DeviceFacts& card = kCards.at(trial % 4);
+    const DeviceFacts& card = kCards.at(trial % kCards.size());
     const int run = std::array{1, 4, 8}.at(draw(3));
     const norms::Problem problem{
         draw(2) == 0, false,          1 + draw(100'000), int64_t{run} * (1 + draw(1 << draw(20))),
