@@ -23,6 +23,9 @@ class OnTensors(nn.Module):
     def __init__(self, network, shape, **options):
         super().__init__()
         self.network, self.shape, self.options = as_if_trained(network), shape, options
+        for norm in network.modules():
+            if isinstance(norm, nn.BatchNorm1d) and norm.affine:
+                norm.weight.data[::2] *= -1  # A folded scale may have either sign.
         self.eval()
 
     def forward(self, features, indices):
