@@ -64,7 +64,8 @@ class Lstm : public OnBackends {
       for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
         const std::vector<Plan> plans = lstm_detail::candidate_plans(problem, pass, target);
         EXPECT_FALSE(plans.empty());
-        for (const Config& config : plans) {
+        for (Config config : plans) {
+          config.window = each.steps / 3 + 1;
           SCOPED_TRACE(
               concat(dtype, pass == Pass::kForward ? ", forward, " : ", backward, ", config));
           LstmChoices choices{Config{}, Config{}, allow_tf32};
@@ -140,12 +141,37 @@ TEST_P(Lstm, AFoldedProjectionGivesWhatTheUnfoldedOneDoes) {
   }
 }
 
+TEST_P(Lstm, LayersThatOverlapGiveWhatTheyDoInTurn) {
+  for (int trial = 0; trial < 48; ++trial) {
+    const LstmConfig config{.input_size = 3 + trial, .hidden_size = 12, .layers = 2 + trial % 5};
+    LstmCase each(config, 7, 5, random_, trial < 24 ? CellKind::kLstm : CellKind::kGru);
+    each.dropout = trial % 3 == 0 ? 0.25 : 0;
+    if (trial % 4 == 0) each = each.packed();
+    const Config overlapped{.overlap = std::min(2 + trial % 5, 2 + trial / 5 % 3),
+                            .window = 1 + trial % 7};
+    SCOPED_TRACE(concat("trial ", trial, ": ", overlapped));
+    const LstmResults expected = exact(each);
+    expect_close(run(each, DType::kFloat64, {overlapped}), expected, tolerance(DType::kFloat64));
+
+    // Without a reserve, the layers share their buffers.
+    const LstmCall call(each, device(), DType::kFloat64);
+    LstmArgs args = call.forward;
+    args.reserve.reset();
+    lstm_detail::run(context(lstm_detail::workspace(context(), args, each.cell, overlapped)), args,
+                     each.cell, overlapped);
+    for (const char* name : {"output", "final_hidden"}) {
+      EXPECT_LE(relative_error(call.read(name), expected.at(name)), tolerance(DType::kFloat64));
+    }
+  }
+}
+
 TEST_P(Lstm, EveryPlanIsRight) {
   if (!device().is_cuda()) GTEST_SKIP() << "only the GPU has plans";
   check_every_plan({{8, 44, 1, kBoth}, 3, 3, random_}, DType::kFloat16, false);
   check_every_plan({{8, 44, 1, kBoth}, 3, 3, random_, CellKind::kGru}, DType::kFloat16, false);
   check_every_plan(LstmCase({8, 44, 1, kBoth}, 3, 3, random_).packed(), DType::kFloat16, false);
   check_every_plan({{8, 44, 1, kBoth, true, 12}, 3, 3, random_}, DType::kFloat16, false);
+  check_every_plan({{8, 44, 2}, 3, 3, random_}, DType::kFloat16, false);
 }
 
 TEST_P(Lstm, EveryPlanIsRightAtScale) {
@@ -161,8 +187,20 @@ TEST_P(Lstm, EveryPlanIsRightAtScale) {
     check_every_plan(each, DType::kFloat16, false);
     check_every_plan(each, DType::kFloat32, false);
   }
+  check_every_plan({{8, 60, 3}, 40, 11, random_}, DType::kFloat16, false);
+  check_every_plan(LstmCase({8, 60, 3}, 20, 19, random_).packed(), DType::kFloat16, false);
   check_every_plan({{8, 200}, 9, 9, random_}, DType::kBFloat16, false);
   check_every_plan({{8, 200}, 9, 9, random_}, DType::kFloat32, true);
+}
+
+TEST_P(Lstm, AProjectedLayerIsRightStepByStep) {
+  // A GPU multiplies up to 64 sequences itself, and a packed batch passes that number.
+  for (const LstmCase& each : {LstmCase({8, 150, 1, kBoth, true, 70}, 3, 37, random_),
+                               LstmCase({8, 24, 1, kBoth, true, 8}, 4, 90, random_).packed()}) {
+    for (const DType dtype : {DType::kFloat16, DType::kFloat32}) {
+      expect_close(run(each, dtype, {Config{}, Config{}}), exact(each), 4 * tolerance(dtype));
+    }
+  }
 }
 
 TEST_P(Lstm, CarriesItsStateInPlace) {

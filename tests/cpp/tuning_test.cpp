@@ -187,6 +187,23 @@ TEST(Tuning, FoldsAProjectionWhereTheWeightsFitAndTheStepsRepayIt) {
   EXPECT_FALSE(choice(DType::kFloat64, 128, 64, 16));
 }
 
+TEST(Tuning, OverlapsLayersThatRunOneWayAndLeaveRoom) {
+  using namespace lstm_detail;
+  const auto overlap = [](Pass pass, int steps, int batch, int directions, bool reverse = false) {
+    Problem problem = lstm_problem(DType::kFloat16, batch, 128, directions);
+    problem.steps = steps;
+    problem.layers = 2;
+    problem.reverse_only = reverse;
+    return lstm_detail::choose_config(problem, pass, {kH100}).overlap;
+  };
+  EXPECT_EQ(overlap(Pass::kForward, 1000, 1, 1), 2);
+  EXPECT_EQ(overlap(Pass::kForward, 10, 1, 1), 1);
+  EXPECT_EQ(overlap(Pass::kForward, 1000, 8192, 1), 1);
+  EXPECT_EQ(overlap(Pass::kForward, 1000, 1, 2), 1);
+  EXPECT_EQ(overlap(Pass::kForward, 1000, 1, 1, true), 1);
+  EXPECT_EQ(overlap(Pass::kBackward, 1000, 1, 1), 1);
+}
+
 TEST(Tuning, BlocksThatWaitForEachOtherFitAPartOfTheCard) {
   using namespace lstm_detail;
   EXPECT_EQ(kH100.part(kH100.multiprocessors).resident_clusters, kH100.resident_clusters);
@@ -217,7 +234,8 @@ TEST(Tuning, AnLstmsWorkspaceHoldsTheRingOfAnyPlanForFewerSequences) {
     for (const int units : {17, 33, 129, 600, 1024}) {
       int64_t most = 0;
       for (const int batch : {1, 2, 9, 33, 500, 5000}) {
-        const Problem problem = lstm_problem(DType::kFloat16, batch, units, 2);
+        Problem problem = lstm_problem(DType::kFloat16, batch, units, 1 + units % 2);
+        problem.layers = 4;
         for (const Plan& plan : candidate_plans(problem, Pass::kForward, {card})) {
           most = std::max(most, plan.ring_bytes());
           rings += plan.ring_bytes() > 0 ? 1 : 0;

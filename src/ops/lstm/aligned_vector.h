@@ -1,14 +1,16 @@
 #pragma once
 
+#include <algorithm>
+
 #include "core/common.h"
 #include "ops/lstm/problem.h"
 
 namespace hotlayers::lstm_detail {
 
 /// Neighbouring units, which one thread moves together.
-template <class T>
-struct alignas(16) AlignedVector {
-  T values[kVectorWidth];  // NOLINT(modernize-avoid-c-arrays)
+template <class T, int kWidth = kVectorWidth>
+struct alignas(std::min<size_t>(kWidth * sizeof(T), 16)) AlignedVector {
+  T values[kWidth];  // NOLINT(modernize-avoid-c-arrays)
 
   HOTLAYERS_HOST_DEVICE T& operator[](int i) { return values[i]; }
   HOTLAYERS_HOST_DEVICE const T& operator[](int i) const { return values[i]; }
@@ -18,14 +20,14 @@ struct alignas(16) AlignedVector {
   }
 
   HOTLAYERS_HOST_DEVICE AlignedVector operator+(AlignedVector other) const {
-    for (int i = 0; i < kVectorWidth; ++i) other[i] += values[i];
+    for (int i = 0; i < kWidth; ++i) other[i] += values[i];
     return other;
   }
 
   template <class To>
-  HOTLAYERS_HOST_DEVICE AlignedVector<To> as() const {
-    AlignedVector<To> vector;
-    for (int i = 0; i < kVectorWidth; ++i) vector[i] = static_cast<To>(values[i]);
+  HOTLAYERS_HOST_DEVICE AlignedVector<To, kWidth> as() const {
+    AlignedVector<To, kWidth> vector;
+    for (int i = 0; i < kWidth; ++i) vector[i] = static_cast<To>(values[i]);
     return vector;
   }
 };

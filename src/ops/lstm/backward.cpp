@@ -96,7 +96,7 @@ class Backward {
       Transfers out(Transfers::Way::kOut);
       if (problem_.rows() > 0) {
         const Recurrence layer = recurrence_of(index, lengths);
-        loop_.run(context_, layer);
+        loop_.run(context_, Wave::of(layer));
         if (!weight_grads.empty()) find_weight_grads(index, layer);
         find_input_grad(index, out);
       }

@@ -37,6 +37,8 @@ struct Place {
   int length;
   /// Negative there too, and past the length in a packed batch.
   int position;
+  /// That of a later turn, whose rows are prefetched.
+  int prefetched;
 
   __device__ bool exists() const { return length >= 0; }
   __device__ bool has_row() const { return position >= 0; }
@@ -50,11 +52,12 @@ class CellsBase {
   /// The cell state, or its gradient.
   using State = gpu::Vector<float, kWidth>;
 
-  __device__ CellsBase(const Recurrence& layer, int direction, int unit)
+  __device__ CellsBase(const Recurrence& layer, Pass pass, int direction, int unit)
       : layer_(layer),
         direction_(direction),
         unit_(unit),
         reversed_(pinned<int>(layer.is_reversed(direction))),
+        lead_(pinned(reversed_ == (pass == Pass::kBackward) ? kPrefetchSteps : -kPrefetchSteps)),
         row_width_(pinned(layer.directions * layer.padded_units())),
         in_row_(pinned(direction * layer.padded_units() + unit)),
         in_outputs_(pinned(layer.sequences.offset_of(0, 0, direction, unit))) {}
@@ -64,23 +67,22 @@ class CellsBase {
     return exists ? layer_.length_of(sequence) : -1;
   }
 
+  /// Both of a packed batch's look-ups are here, before any of `fetch`'s loads. A wait for one that
+  /// came after them would wait for them too, as loads share a few counters.
   __device__ Place place_of(int step, int sequence, int length) const {
-    Place place{step, sequence, length, length < 0 || layer_.is_packed ? -1 : step};
-    if (place.is_active()) place.position = position_of(step, length);
+    const int time = reversed_ && step < length ? length - 1 - step : step;
+    Place place{step, sequence, length, length < 0 ? -1 : time,
+                max(min(time + lead_, length - 1), 0)};
+    if (layer_.is_packed) {
+      place.position = place.is_active() ? layer_.lengths.first_rows[time] : -1;
+      place.prefetched = layer_.lengths.first_rows[place.prefetched];
+    }
     return place;
   }
 
  protected:
-  /// A step is shorter than a read from device memory, so inputs are prefetched into L2 this far
-  /// ahead.
-  static constexpr int kPrefetchSteps = 6;
-
-  /// The place that many steps later, if the sequence has such a step. Only `position` is updated.
-  __device__ Place ahead(Place place, int steps) const {
-    const int step = place.step + steps;
-    if (place.is_active() && step >= 0 && step < place.length) {
-      place.position = position_of(step, place.length);
-    }
+  __device__ static Place ahead(Place place) {
+    place.position = place.prefetched;
     return place;
   }
 
@@ -112,11 +114,11 @@ class CellsBase {
   const Recurrence& layer_;
 
  private:
-  __device__ int position_of(int step, int length) const {
-    return layer_.position_of(reversed_ ? length - 1 - step : step);
-  }
+  /// A step is shorter than a read from device memory, so inputs are prefetched into L2 this far
+  /// ahead.
+  static constexpr int kPrefetchSteps = 6;
 
-  int direction_, unit_, reversed_;
+  int direction_, unit_, reversed_, lead_;
   uint32_t row_width_, in_row_;
   int64_t in_outputs_;
 };
@@ -135,7 +137,7 @@ class ForwardCells : public CellsBase<typename Math::Element, kWidth> {
   using typename Base::State;
 
   __device__ ForwardCells(const Recurrence& layer, int direction, int unit)
-      : Base(layer, direction, unit) {
+      : Base(layer, Pass::kForward, direction, unit) {
     const int units = layer.padded_units();
     if (unit >= units) return;
     const auto* biases = static_cast<const Gates<float>*>(layer.biases) + direction * units + unit;
@@ -151,8 +153,8 @@ class ForwardCells : public CellsBase<typename Math::Element, kWidth> {
 
   __device__ void fetch(const Place& place) {
     if (!place.has_row()) return;
+    gpu::prefetch_l2(gates(Base::ahead(place)));
     inputs_.load(gates(place));
-    gpu::prefetch_l2(gates(this->ahead(place, Base::kPrefetchSteps)));
   }
 
   __device__ void prepare(const Place&, const State& state) {
@@ -224,13 +226,19 @@ class BackwardCells : public CellsBase<typename Math::Element, kWidth> {
 
  public:
   using Message = Each<Gates<T>>;
-  using Base::Base;
   using typename Base::State;
+
+  __device__ BackwardCells(const Recurrence& layer, int direction, int unit)
+      : Base(layer, Pass::kBackward, direction, unit) {}
 
   __device__ Message start(const Place&, State&) const { return {}; }
 
   __device__ void fetch(const Place& place) {
     if (!place.has_row()) return;
+    const Place later = Base::ahead(place);
+    gpu::prefetch_l2(this->template in_rows<Gates<T>>(layer_.gates, later));
+    gpu::prefetch_l2(this->template in_rows<T>(layer_.cells, later));
+    if (this->has_output(0)) gpu::prefetch_l2(this->output(later));
     gates_.load(this->template in_rows<Gates<T>>(layer_.gates, place));
     previous_.load(this->template in_rows<T>(layer_.cells, place));
     const T* output_grad = this->output(place);
@@ -238,10 +246,6 @@ class BackwardCells : public CellsBase<typename Math::Element, kWidth> {
     for (int i = 0; i < kWidth; ++i, output_grad += layer_.sequences.unit_stride) {
       if (this->has_output(i)) output_grads_[i].load(output_grad);
     }
-    const Place later = this->ahead(place, -Base::kPrefetchSteps);
-    gpu::prefetch_l2(this->template in_rows<Gates<T>>(layer_.gates, later));
-    gpu::prefetch_l2(this->template in_rows<T>(layer_.cells, later));
-    if (this->has_output(0)) gpu::prefetch_l2(this->output(later));
   }
 
   __device__ void prepare(const Place& place, State& state) {

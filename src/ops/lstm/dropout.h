@@ -41,6 +41,16 @@ struct Dropout {
         threshold(static_cast<uint64_t>(inputs.dropout * 0x1p32)),
         scale(inputs.dropout < 1 ? 1 / (1 - inputs.dropout) : 0) {}
 
+  /// The same for the elements from `begin` to before `end`.
+  Dropout part(int64_t begin, int64_t end, DType dtype) const {
+    Dropout some = *this;
+    some.from = advance(from, begin, dtype);
+    some.to = advance(to, begin, dtype);
+    some.size = end - begin;
+    some.first += begin;
+    return some;
+  }
+
   int64_t count() const { return size / kVectorWidth; }
 
   template <class Numerics>

@@ -20,6 +20,15 @@ template <class T, class Work>
   work.template run<CpuNumerics<T>>(index);
 }
 
+template <class Work>
+void for_each_cpu(DType dtype, const Work& work) {
+  cpu::dispatch_float(dtype, [&]<class T>(T) {
+    const int64_t count = work.count();
+#pragma omp parallel for if (count > 64)
+    for (int64_t i = 0; i < count; ++i) run_cpu<T>(work, i);
+  });
+}
+
 /// Instantiated in for_each.cu.
 template <class Work>
 void for_each_cuda(const Context& context, DType dtype, const Work& work);
@@ -30,11 +39,7 @@ void for_each(const Context& context, DType dtype, const Work& work) {
   if constexpr (kHasCuda) {
     if (context.device.is_cuda()) return for_each_cuda(context, dtype, work);
   }
-  cpu::dispatch_float(dtype, [&]<class T>(T) {
-    const int64_t count = work.count();
-#pragma omp parallel for if (count > 64)
-    for (int64_t i = 0; i < count; ++i) run_cpu<T>(work, i);
-  });
+  for_each_cpu(dtype, work);
 }
 
 }  // namespace hotlayers::lstm_detail

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "core/gemm.h"
 #include "gpu/runtime.h"
@@ -45,9 +46,11 @@ class Forward {
         lengths_(take_lengths(arena, problem)),
         hidden_(arena, problem, problem.outputs),
         cell_(arena, problem, problem.units),
-        weights_(arena, problem, Pass::kForward),
         loop_memory_(arena.take_span(TimeLoop::most_forward_bytes(context, problem, forced))),
         gemm_workspace_(take_gemm_workspace(arena, context, 0, 0)) {
+    while (std::ssize(weights_) < most_overlap(problem)) {
+      weights_.emplace_back(arena, problem, Pass::kForward);
+    }
     const bool keeps_inner = problem.layers > 1 && (!args.reserve || args.inputs.dropout > 0);
     const int width =
         std::max(suits_gemm(problem, args.inputs.input) ? 0 : problem.padded_inputs(0),
@@ -65,16 +68,17 @@ class Forward {
     Transfers in(Transfers::Way::kIn);
     in.add(hidden_.transfer(inputs.initial_hidden));
     in.add(cell_.transfer(problem_.is_gru ? inputs.initial_hidden : inputs.initial_cell));
-    void* input = const_cast<void*>(inputs.input.data);
     if (!suits_gemm(problem_, inputs.input)) {
       in.add(input_transfer(inputs.input, inputs_, lengths.of_sequences));
-      input = inputs_;
     }
 
-    for (int layer = 0; layer < problem_.layers; ++layer) {
-      weights_.pack(in, problem_, Pass::kForward, layer, weights);
-      for_each(context_, problem_.dtype, std::exchange(in, Transfers(Transfers::Way::kIn)));
-      if (problem_.rows() > 0) input = run_layer(loop, layer, input, lengths);
+    for (int first = 0; first < problem_.layers; first += loop.config().overlap) {
+      const int count = std::min(loop.config().overlap, problem_.layers - first);
+      for (int i = 0; i < count; ++i) {
+        weights_.at(i).pack(in, problem_, Pass::kForward, first + i, weights);
+        for_each(context_, problem_.dtype, std::exchange(in, Transfers(Transfers::Way::kIn)));
+      }
+      if (problem_.rows() > 0) run_layers(loop, first, count, lengths);
     }
 
     Transfers out(Transfers::Way::kOut);
@@ -84,32 +88,63 @@ class Forward {
   }
 
  private:
-  /// Returns the next layer's input.
-  void* run_layer(const TimeLoop& loop, int index, void* input, const Lengths& lengths) const {
-    const Reserved kept = args_.reserve ? Reserved::of(problem_, *args_.reserve, index)
-                                        : Reserved{gates_, nullptr, inputs_};
-    const int64_t rows = problem_.rows();
+  Reserved kept(int index) const {
+    return args_.reserve ? Reserved::of(problem_, *args_.reserve, index)
+                         : Reserved{gates_, nullptr, inputs_};
+  }
+
+  /// Takes `count` layers through time, each a window behind the one below it.
+  void run_layers(const TimeLoop& loop, int first, int count, const Lengths& lengths) const {
+    const int steps = problem_.steps;
+    const int window = count > 1 ? loop.config().window : steps;
+    const int windows = ceil_div(steps, window);
+    multiply_input(first, weights_[0], 0, steps);
+    for (int lead = 0; lead < windows + count - 1; ++lead) {
+      Wave wave;
+      for (int i = std::max(lead - windows + 1, 0); i < std::min(lead + 1, count); ++i) {
+        const int begin = (lead - i) * window;
+        const int end = begin + std::min(window, steps - begin);
+        if (i > 0) multiply_input(first + i, weights_[i], begin, end);
+        wave.layers.at(wave.size++) =
+            recurrence_of(first + i, weights_[i], lengths).window(begin, end);
+      }
+      loop.run(context_, wave);
+    }
+  }
+
+  /// Gives a layer's gates their input's share, from step `begin` to before `end`.
+  void multiply_input(int index, const PackedWeights& weights, int begin, int end) const {
+    const DType dtype = problem_.dtype;
+    const int64_t skipped = problem_.rows_before(begin);
+    const int64_t rows = problem_.rows_before(end) - skipped;
     const int width = problem_.padded_inputs(index);
     const int gates = problem_.directions * problem_.padded_gates();
-    plan_gemm(context_, {.dtype = problem_.dtype,
-                         .a = {input, rows, width},
-                         .b = GemmOperand{weights_.input, gates, width}.transposed(),
-                         .c = {kept.gates, rows, gates},
+    const void* input = index == 0 ? first_input() : kept(index - 1).outputs;
+    if (index > 0 && args_.inputs.dropout > 0) {
+      const Dropout whole(problem_, args_.inputs, index - 1, kept(index - 1).outputs, inputs_);
+      for_each(context_, dtype, whole.part(skipped * width, (skipped + rows) * width, dtype));
+      input = inputs_;
+    }
+    plan_gemm(context_, {.dtype = dtype,
+                         .a = {advance(input, skipped * width, dtype), rows, width},
+                         .b = GemmOperand{weights.input, gates, width}.transposed(),
+                         .c = {advance(kept(index).gates, skipped * gates, dtype), rows, gates},
                          .workspace = gemm_workspace_})();
+  }
 
-    const bool last = index == problem_.layers - 1;
-    Recurrence layer{problem_,        lengths,    weights_.recurrent, weights_.projection,
-                     weights_.biases, kept.gates, kept.cells};
-    layer.sequences =
-        last ? Sequences::of(problem_, args_.output) : Sequences::padded(problem_, kept.outputs);
+  const void* first_input() const {
+    return suits_gemm(problem_, args_.inputs.input) ? args_.inputs.input.data : inputs_;
+  }
+
+  Recurrence recurrence_of(int index, const PackedWeights& weights, const Lengths& lengths) const {
+    const Reserved own = kept(index);
+    Recurrence layer{problem_,       lengths,   weights.recurrent, weights.projection,
+                     weights.biases, own.gates, own.cells};
+    layer.sequences = index == problem_.layers - 1 ? Sequences::of(problem_, args_.output)
+                                                   : Sequences::padded(problem_, own.outputs);
     layer.hidden_states = hidden_.of_layer(index);
     layer.cell_states = cell_.of_layer(index);
-    loop.run(context_, layer);
-
-    if (last || args_.inputs.dropout == 0) return kept.outputs;
-    for_each(context_, problem_.dtype,
-             Dropout(problem_, args_.inputs, index, kept.outputs, inputs_));
-    return inputs_;
+    return layer;
   }
 
   const Context& context_;
@@ -118,9 +153,10 @@ class Forward {
   std::optional<Config> forced_;
   int32_t* lengths_;
   PackedStates hidden_, cell_;
-  PackedWeights weights_;
+  /// For each layer in flight.
+  std::vector<PackedWeights> weights_;
   std::span<std::byte> loop_memory_, gemm_workspace_;
-  /// Each layer's input in turn: it is spent before that layer's output is written.
+  /// Each layer's input and gates in turn: a row is spent before the next layer's is written.
   void* inputs_;
   void* gates_;
 };

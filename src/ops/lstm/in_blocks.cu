@@ -40,8 +40,8 @@ class BlockExchange {
 
 }  // namespace
 
-void recur_in_blocks(const Context& context, const Recurrence& layer, const Plan& plan) {
-  launch_teams<BlockExchange>(context, layer, plan, plan.teams, {});
+void recur_in_blocks(const Context& context, const Wave& wave, const Plan& plan) {
+  launch_teams<BlockExchange>(context, wave, plan, plan.teams, {});
 }
 
 }  // namespace hotlayers::lstm_detail

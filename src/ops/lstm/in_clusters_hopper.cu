@@ -64,8 +64,8 @@ class ClusterExchange {
 
 }  // namespace
 
-void recur_in_clusters(const Context& context, const Recurrence& layer, const Plan& plan) {
-  launch_teams<ClusterExchange>(context, layer, plan, plan.teams, {}, {.cluster = plan.blocks});
+void recur_in_clusters(const Context& context, const Wave& wave, const Plan& plan) {
+  launch_teams<ClusterExchange>(context, wave, plan, plan.teams, {}, {.cluster = plan.blocks});
 }
 
 }  // namespace hotlayers::lstm_detail

@@ -137,8 +137,8 @@ __device__ void run_cell_warp(const Recurrence& layer, const Plan& plan, const S
 
 template <class Math, CellKind kKind, Pass kPass, class Exchange>
 __global__ void __launch_bounds__(kProductThreads + kMaxCellThreads, 1)
-    recur(const __grid_constant__ Recurrence layer, const __grid_constant__ Plan plan,
-          Launch launch) {
+    recur(const __grid_constant__ Wave wave, const __grid_constant__ Plan plan, Launch launch) {
+  const Recurrence& layer = wave.layers[blockIdx.y];
   extern __shared__ __align__(16) std::byte memory[];
   // The address goes through a shuffle, or the compiler would read a slow special register for it
   // in every turn.
@@ -172,9 +172,10 @@ auto kernel_of(Pass pass) {
 
 /// `shape` may ask for clusters, or for a cooperative launch.
 template <class Exchange>
-void launch_teams(const Context& context, const Recurrence& layer, const Plan& plan, int teams,
+void launch_teams(const Context& context, const Wave& wave, const Plan& plan, int teams,
                   const Launch& launch, gpu::LaunchShape shape = {}) {
-  shape.grid = teams * plan.blocks;
+  const Recurrence& layer = wave.layers[0];
+  shape.grid = dim3(teams * plan.blocks, wave.size);
   shape.block = plan.threads;
   shape.shared_bytes = plan.shared_bytes;
   shape.stream = context.stream;
@@ -182,7 +183,7 @@ void launch_teams(const Context& context, const Recurrence& layer, const Plan& p
     if constexpr (!std::is_same_v<Math, gpu::Float64Math>) {
       gpu::launch(layer.is_gru ? kernel_of<Math, CellKind::kGru, Exchange>(plan.pass)
                                : kernel_of<Math, CellKind::kLstm, Exchange>(plan.pass),
-                  shape, layer, plan, launch);
+                  shape, wave, plan, launch);
     }
   });
 }

@@ -17,7 +17,9 @@ int count_resident(const Plan& plan, const DeviceFacts& device) {
 int count_buffers(const Config& config) {
   // A cluster's blocks send the next step's vectors while this step's are still being read.
   if (config.scope == Scope::kCluster) return 2 * config.tiles;
-  return config.scope == Scope::kBlock ? config.tiles : 1;
+  if (config.scope == Scope::kBlock) return config.tiles;
+  // With fewer tiles, the next turn's vectors are not there yet when a turn begins.
+  return config.tiles >= 3 ? 2 : 1;
 }
 
 }  // namespace
@@ -25,6 +27,7 @@ int count_buffers(const Config& config) {
 std::ostream& operator<<(std::ostream& out, const Config& config) {
   constexpr std::array kNames{"stepwise", "block", "cluster", "grid"};
   out << kNames.at(static_cast<size_t>(config.scope)) << (config.folds ? ", folded" : "");
+  if (config.overlap > 1) out << ", " << config.overlap << " layers by " << config.window;
   if (config.scope == Scope::kStepwise) return out;
   return out << ", " << config.units << " units, " << config.tiles << " x " << config.columns;
 }
@@ -34,7 +37,7 @@ Plan::Plan(const Problem& problem, Pass pass, const Config& config, const Target
       pass(pass),
       blocks(ceil_div(problem.units, units)),
       teams(problem.directions * ceil_div(problem.batch, columns * tiles)),
-      resident_teams(count_resident(*this, target.device)),
+      resident_teams(count_resident(*this, target.device) / overlap),
       parts(kProductWarps * kWarpUnits / units),
       width(static_cast<int>(std::bit_ceil<unsigned>(ceil_div(units * columns, kMaxCellThreads)))),
       threads(kProductThreads + round_up(units * columns / width, 32)) {
@@ -56,12 +59,17 @@ Plan::Plan(const Problem& problem, Pass pass, const Config& config, const Target
 
   // Clamped, so that a size that is far too large cannot overflow.
   buffer_bytes = columns * std::min(vector_stride, target.device.shared_bytes_per_block);
-  vectors_at = 2 * kMaxTiles * sizeof(uint64_t);
-  sums_at = vectors_at + count_buffers(config) * buffer_bytes;
-  states_at = sums_at + 2 * sums_bytes;
-  lengths_at = states_at + tiles * kMaxCellThreads * width * 4;
-  weights_at = lengths_at + tiles * kMaxCellThreads * 4;
-  shared_bytes = weights_at + std::min(spilled_slices, 1024) * kProductThreads * 64;
+  const auto lay_out = [&](int count) {
+    buffers = count;
+    vectors_at = 2 * kMaxTiles * sizeof(uint64_t);
+    sums_at = vectors_at + buffers * buffer_bytes;
+    states_at = sums_at + 2 * sums_bytes;
+    lengths_at = states_at + tiles * kMaxCellThreads * width * 4;
+    weights_at = lengths_at + tiles * kMaxCellThreads * 4;
+    shared_bytes = weights_at + std::min(spilled_slices, 1024) * kProductThreads * 64;
+  };
+  lay_out(count_buffers(config));
+  if (scope == Scope::kGrid && shared_bytes > target.device.shared_bytes_per_block) lay_out(1);
 }
 
 bool Plan::fits(const DeviceFacts& device) const {
@@ -70,12 +78,21 @@ bool Plan::fits(const DeviceFacts& device) const {
 
 int64_t Plan::ring_bytes() const {
   if (scope != Scope::kGrid) return 0;
-  return int64_t{std::min(teams, resident_teams)} * kRingSlots * columns * vector_bytes;
+  return int64_t{overlap} * std::min(teams, resident_teams) * kRingSlots * columns * vector_bytes;
+}
+
+int most_overlap(const Problem& problem) {
+  // Each layer in flight has its weights in the workspace, and no card holds wider ones twice.
+  constexpr int kMostUnits = 1024;
+  const bool runs_forward = problem.directions == 1 && !problem.reverse_only;
+  if (!runs_forward || problem.projects || problem.units > kMostUnits) return 1;
+  return std::min(problem.layers, kMaxOverlap);
 }
 
 int64_t most_ring_bytes(const Problem& problem, const DeviceFacts& device) {
   const int64_t cells = int64_t{device.multiprocessors} * kMaxCellThreads * kMaxWidth;
-  const int64_t columns = problem.directions * (int64_t{problem.batch} + kMaxColumns);
+  const int loops = problem.directions * most_overlap(problem);
+  const int64_t columns = loops * (int64_t{problem.batch} + kMaxColumns);
   const int units = round_up(problem.units, kProductWarps * kWarpUnits);
   return kRingSlots * std::min(columns * units, cells) * size_of(problem.dtype);
 }

@@ -22,6 +22,8 @@ struct Config {
   int columns = 0, tiles = 0;
   /// Whether a projection is folded into the recurrent weights, which a persistent kernel needs.
   bool folds = false;
+  /// This many layers of a forward pass run at once, each a *window* of steps behind the one below.
+  int overlap = 1, window = 0;
 };
 
 std::ostream& operator<<(std::ostream& out, const Config& config);
@@ -60,6 +62,7 @@ struct Plan : Config {
   Pass pass;
   /// The blocks of a team.
   int blocks;
+  /// Of one layer.
   int teams, resident_teams;
   /// A block's product warps split the depth into `parts`, each of `slices`.
   int parts, slices, spilled_slices;
@@ -69,14 +72,17 @@ struct Plan : Config {
 
   /// What a team computes for one sequence in one step, and its stride in shared memory.
   int vector_bytes, vector_stride;
-  /// The size of a tile's vectors.
-  int buffer_bytes;
+  /// The size of a tile's vectors, and the buffers for them.
+  int buffer_bytes, buffers;
   /// From one column's partial sums to the next one's, in units.
   int sums_stride;
   int sums_bytes;
   /// Shared memory holds barriers, vectors, two buffers of sums, states, lengths and weights.
   int vectors_at, sums_at, states_at, lengths_at, weights_at, shared_bytes;
 };
+
+/// The most layers that may overlap, for any number of steps and sequences.
+int most_overlap(const Problem& problem);
 
 /// A bound on the ring of any forward plan, for this problem or a smaller one.
 int64_t most_ring_bytes(const Problem& problem, const DeviceFacts& device);

@@ -80,7 +80,7 @@ void describe_packed(const Check& check, const LstmInputs& inputs, Problem& prob
 /// gives.
 template <class Take>
 std::vector<Weights> list_weights(const Problem& problem, const Take& take) {
-  const int gates = (problem.is_gru ? 3 : kGates) * problem.units;
+  const int gates = gates_of(problem.is_gru ? CellKind::kGru : CellKind::kLstm) * problem.units;
   std::vector<Weights> all(problem.layers * problem.directions);
   for (int index = 0; Weights & weights : all) {
     const int inputs =
@@ -157,6 +157,15 @@ int Problem::rows_of_sequence(int sequence) const {
 
 int Problem::rows_of_step(int step) const {
   return count_while(batch, [&](int sequence) { return rows_of_sequence(sequence) > step; });
+}
+
+int64_t Problem::rows_before(int step) const {
+  if (!is_packed) return int64_t{step} * batch;
+  int64_t rows = 0;
+  for (int sequence = 0; sequence < batch; ++sequence) {
+    rows += std::min(rows_of_sequence(sequence), step);
+  }
+  return rows;
 }
 
 int64_t Problem::reserve_width(int layer) const {

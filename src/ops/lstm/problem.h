@@ -87,6 +87,7 @@ struct Problem {
   /// The rows of one sequence, and those of one step. Neither grows with its argument.
   int rows_of_sequence(int sequence) const;
   int rows_of_step(int step) const;
+  int64_t rows_before(int step) const;
   /// A *position* is an index along the first axis: a time, or a row if the batch is packed.
   HOTLAYERS_HOST_DEVICE int rows_per_position() const { return is_packed ? 1 : batch; }
 

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
+
 #include "ops/lstm/problem.h"
 
 namespace hotlayers::lstm_detail {
@@ -41,6 +44,8 @@ struct Lengths {
   const int32_t* of_sequences = nullptr;
   /// The first row of each time. Null unless the batch is packed.
   const int32_t* first_rows = nullptr;
+  /// The steps that lie before a window.
+  int skipped = 0;
 };
 
 /// The loop over time of one layer, in all its directions. Sizes in brackets are padded, and
@@ -71,8 +76,29 @@ struct Recurrence : Problem {
   void* unprojected = nullptr;
   void* projected_grads = nullptr;
 
+  /// The forward pass of a layer that runs forward in time, from step `first` to before `end`.
+  Recurrence window(int first, int end) const {
+    Recurrence part = *this;
+    part.steps = end - first;
+    part.lengths.skipped = first;
+    if (is_packed) {
+      part.lengths.first_rows += first;
+      return part;
+    }
+    const int64_t skipped_cells = in_rows(first, 0, 0, padded_units(), 0);
+    part.gates = advance(gates, kGates * skipped_cells, dtype);
+    part.cells = advance(cells, skipped_cells, dtype);
+    part.sequences.data = advance(sequences.data, first * sequences.position_stride, dtype);
+    return part;
+  }
+
   HOTLAYERS_HOST_DEVICE int length_of(int sequence) const {
-    return lengths.of_sequences == nullptr ? steps : lengths.of_sequences[sequence];
+    if (lengths.of_sequences == nullptr) return steps;
+    return std::min(std::max(lengths.of_sequences[sequence] - lengths.skipped, 0), steps);
+  }
+  /// The sequences that have a row at a step.
+  int sequences_at(int step) const {
+    return is_packed ? rows_of_step(lengths.skipped + step) : batch;
   }
   HOTLAYERS_HOST_DEVICE bool is_reversed(int direction) const {
     return direction == 1 || reverse_only;
@@ -98,6 +124,17 @@ struct Recurrence : Problem {
   HOTLAYERS_HOST_DEVICE int64_t in_states(int sequence, int direction, int width, int unit) const {
     return int64_t{direction * batch + sequence} * width + unit;
   }
+};
+
+/// The most layers that run at once.
+inline constexpr int kMaxOverlap = 4;
+
+/// Loops that do not depend on each other, and share a launch.
+struct Wave {
+  std::array<Recurrence, kMaxOverlap> layers;
+  int size = 0;
+
+  static Wave of(const Recurrence& layer) { return {{layer}, 1}; }
 };
 
 /// What a vector of [rows][D][width] belongs to.

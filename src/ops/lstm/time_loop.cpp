@@ -20,10 +20,13 @@ std::optional<Target> target_of([[maybe_unused]] const Context& context) {
   return std::nullopt;
 }
 
-template <template <CellKind> class Work>
-void run_cells(const Context& context, const Step& step) {
-  if (step.layer.is_gru) return for_each(context, step.layer.dtype, Work<CellKind::kGru>{step});
-  for_each(context, step.layer.dtype, Work<CellKind::kLstm>{step});
+/// A step has few cells, so a GPU gives each a thread. The CPU takes a vector of them at a time.
+template <template <int> class Work>
+void run_step(const Context& context, const Step& step) {
+  if constexpr (kHasCuda) {
+    if (context.device.is_cuda()) return for_each_cuda(context, step.layer.dtype, Work<1>{step});
+  }
+  for_each_cpu(step.layer.dtype, Work<kVectorWidth>{step});
 }
 
 /// A step's product for the first sequences of each direction. Planning one takes as long as a
@@ -55,12 +58,11 @@ TimeLoop::TimeLoop(Arena& arena, const Context& context, const Problem& whole, P
                    const std::optional<Config>& forced)
     : pass_(pass) {
   const std::optional<Target> target = target_of(context);
-  const Config config =
-      target && !forced ? choose_config(whole, pass, *target) : forced.value_or(Config{});
-  if (config.folds) folded_.emplace(arena, context, whole, pass);
-  const Problem problem = config.folds ? whole.without_projection() : whole;
-  if (target && config.scope != Scope::kStepwise) {
-    ring_ = arena.take(persistent_.emplace(problem, pass, config, *target).ring_bytes());
+  config_ = target && !forced ? choose_config(whole, pass, *target) : forced.value_or(Config{});
+  if (config_.folds) folded_.emplace(arena, context, whole, pass);
+  const Problem problem = config_.folds ? whole.without_projection() : whole;
+  if (target && config_.scope != Scope::kStepwise) {
+    ring_ = arena.take(persistent_.emplace(problem, pass, config_, *target).ring_bytes());
     return;
   }
   const int64_t states = int64_t{problem.directions} * problem.batch;
@@ -90,23 +92,25 @@ size_t TimeLoop::most_forward_bytes(const Context& context, const Problem& probl
                   measure<TimeLoop>(context, problem, Pass::kForward, forced.value_or(Config{})));
 }
 
-void TimeLoop::run(const Context& context, const Recurrence& layer) const {
-  if (!folded_) return loop(context, layer);
-  loop(context, folded_->begin(context, layer));
-  folded_->finish(context, layer);
+void TimeLoop::run(const Context& context, const Wave& wave) const {
+  if (!folded_) return loop(context, wave);
+  loop(context, Wave::of(folded_->begin(context, wave.layers[0])));
+  folded_->finish(context, wave.layers[0]);
 }
 
-void TimeLoop::loop(const Context& context, const Recurrence& layer) const {
+void TimeLoop::loop(const Context& context, const Wave& wave) const {
   if constexpr (kHasCuda) {
     if (persistent_) {
-      if (persistent_->scope == Scope::kBlock) return recur_in_blocks(context, layer, *persistent_);
+      if (persistent_->scope == Scope::kBlock) return recur_in_blocks(context, wave, *persistent_);
       if (persistent_->scope == Scope::kGrid) {
-        return recur_in_grid(context, layer, *persistent_, ring_);
+        return recur_in_grid(context, wave, *persistent_, ring_);
       }
-      return recur_in_clusters(context, layer, *persistent_);
+      return recur_in_clusters(context, wave, *persistent_);
     }
   }
-  pass_ == Pass::kForward ? step_forward(context, layer) : step_backward(context, layer);
+  for (const Recurrence& layer : std::span(wave.layers).first(wave.size)) {
+    pass_ == Pass::kForward ? step_forward(context, layer) : step_backward(context, layer);
+  }
 }
 
 void TimeLoop::step_forward(const Context& context, const Recurrence& layer) const {
@@ -128,11 +132,17 @@ void TimeLoop::step_forward(const Context& context, const Recurrence& layer) con
   fill_states(context, layer, outputs, {buffers_.operand}, {layer.hidden_states, true});
   for (int index = 0; index < layer.steps; ++index) {
     const Step step{layer, buffers_, index};
+    if constexpr (kHasCuda) {
+      if (context.device.is_cuda() && takes_projected_step(layer, step.sequences)) {
+        projected_step(context, step);
+        continue;
+      }
+    }
     recur.run(step.sequences);
-    run_cells<CellStep>(context, step);
+    layer.is_gru ? run_step<GruStep>(context, step) : run_step<LstmStep>(context, step);
     if (!layer.projects) continue;
     project.run(step.sequences);
-    for_each(context, layer.dtype, ProjectionStep{step});
+    run_step<ProjectionStep>(context, step);
   }
 }
 
@@ -160,10 +170,10 @@ void TimeLoop::step_backward(const Context& context, const Recurrence& layer) co
   for (int index = layer.steps - 1; index >= 0; --index) {
     const Step step{layer, buffers_, index};
     if (layer.projects) {
-      for_each(context, layer.dtype, ProjectionGradStep{step});
+      run_step<ProjectionGradStep>(context, step);
       unproject.run(step.sequences);
     }
-    run_cells<CellGradStep>(context, step);
+    layer.is_gru ? run_step<GruGradStep>(context, step) : run_step<LstmGradStep>(context, step);
     recur.run(step.sequences);
   }
 }

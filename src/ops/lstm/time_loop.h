@@ -25,14 +25,17 @@ class TimeLoop {
   static size_t most_forward_bytes(const Context& context, const Problem& problem,
                                    const std::optional<Config>& forced);
 
-  void run(const Context& context, const Recurrence& layer) const;
+  const Config& config() const { return config_; }
+
+  void run(const Context& context, const Wave& wave) const;
 
  private:
-  void loop(const Context& context, const Recurrence& layer) const;
+  void loop(const Context& context, const Wave& wave) const;
   void step_forward(const Context& context, const Recurrence& layer) const;
   void step_backward(const Context& context, const Recurrence& layer) const;
 
   Pass pass_;
+  Config config_;
   std::optional<FoldedProjection> folded_;
   std::optional<Plan> persistent_;
   std::byte* ring_ = nullptr;
@@ -41,10 +44,13 @@ class TimeLoop {
 };
 
 /// The persistent kernels, one function for each scope.
-void recur_in_blocks(const Context& context, const Recurrence& layer, const Plan& plan);
-HOTLAYERS_HOPPER_ONLY void recur_in_clusters(const Context& context, const Recurrence& layer,
+void recur_in_blocks(const Context& context, const Wave& wave, const Plan& plan);
+HOTLAYERS_HOPPER_ONLY void recur_in_clusters(const Context& context, const Wave& wave,
                                              const Plan& plan);
-void recur_in_grid(const Context& context, const Recurrence& layer, const Plan& plan,
+void recur_in_grid(const Context& context, const Wave& wave, const Plan& plan,
                    std::byte* ring);
+
+/// A forward step of a projected layer in two launches, where cuBLAS and the cells take five.
+void projected_step(const Context& context, const Step& step);
 
 }  // namespace hotlayers::lstm_detail

@@ -1,6 +1,7 @@
 #include "ops/lstm/tuning.h"
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 
 namespace hotlayers::lstm_detail {
@@ -8,6 +9,8 @@ namespace {
 
 /// The nanoseconds in which the host launches a product and a cell kernel.
 constexpr double kLaunchPair = 12000;
+/// The least time of a persistent kernel, and of a product in cuBLAS.
+constexpr double kLoadingWeights = 5000, kSmallProduct = 4500;
 
 std::optional<Plan> balance(const Problem& problem, Pass pass, Config config,
                             const Target& target) {
@@ -19,15 +22,16 @@ std::optional<Plan> balance(const Problem& problem, Pass pass, Config config,
     if (--config.columns == 0) return std::nullopt;
     widest = Plan(problem, pass, config, target);
   }
+  if (config.overlap > 1 && widest.teams > widest.resident_teams) return std::nullopt;
   const int teams = round_up(widest.teams, widest.resident_teams) / problem.directions;
   config.columns = ceil_div(ceil_div(problem.batch, teams), config.tiles);
   if ((config.tiles - 1) * config.columns >= problem.batch) return std::nullopt;
   return Plan(problem, pass, config, target);
 }
 
-/// Estimates the time in nanoseconds. The figures are fitted to every plan of 18 shapes, in each
-/// type, on an H100.
-double estimate(const Problem& problem, Pass pass, const Plan& plan, const Target& target) {
+/// The nanoseconds of a step. The figures are fitted to every plan of 18 shapes, in each type, on
+/// an H100.
+double estimate_step(const Problem& problem, Pass pass, const Plan& plan, const Target& target) {
   const double bytes = 1.0 * plan.columns * plan.vector_bytes;
   double product = 320 + plan.slices * (target.is_exact(problem.dtype) ? 126 : 19);
   product += plan.spilled_slices * 66;
@@ -43,12 +47,33 @@ double estimate(const Problem& problem, Pass pass, const Plan& plan, const Targe
     travel = 295;
   }
   // One tile waits for its own round trip. Several wait for whatever is busiest.
-  const double step = std::max(plan.tiles * std::max(busiest, product), product + travel);
+  return std::max(plan.tiles * std::max(busiest, product), product + travel);
+}
+
+/// What a window adds to its steps: a launch, and a product for each layer but the first.
+double estimate_window(int overlap) { return kLoadingWeights + kSmallProduct * (overlap - 1); }
+
+/// More windows shorten the wait of the last layer for its first, and each has its cost. A window
+/// also lasts long enough for the host to issue the next.
+int choose_window(const Problem& problem, int overlap, double step) {
+  const double best = std::sqrt(problem.steps * estimate_window(overlap) / step / (overlap - 1));
+  const double least = std::max(best, kLaunchPair * (2 * overlap - 1) / step);
+  return ceil_div(problem.steps, std::max(static_cast<int>(problem.steps / least), 1));
+}
+
+/// The nanoseconds for each layer.
+double estimate(const Problem& problem, Pass pass, const Plan& plan, const Target& target) {
+  const double step = estimate_step(problem, pass, plan, target);
+  if (plan.overlap > 1) {
+    const int groups = ceil_div(problem.layers, plan.overlap);
+    const int waves = groups * (ceil_div(problem.steps, plan.window) - 1) + problem.layers;
+    return waves * (estimate_window(plan.overlap) + plan.window * step) / problem.layers;
+  }
   double time = 0;
-  // A wave of teams takes as long as its first one.
+  // Teams that are resident together take as long as the first of them.
   for (int team = 0; team < plan.teams; team += plan.resident_teams) {
     const int sequence = team / problem.directions * plan.tiles * plan.columns;
-    time += 5000 + problem.rows_of_sequence(sequence) * step;
+    time += kLoadingWeights + problem.rows_of_sequence(sequence) * step;
   }
   return time;
 }
@@ -85,17 +110,30 @@ bool may_fold(const Problem& problem) {
          int64_t{problem.padded_gates()} * problem.units * size_of(problem.dtype) <= kMostBytes;
 }
 
+bool takes_projected_step(const Problem& problem, int sequences) {
+  // Each 32 sequences read the weights again.
+  return problem.projects && problem.dtype != DType::kFloat64 && sequences <= 64;
+}
+
 std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Target& target) {
   std::vector<Plan> plans;
   if (problem.dtype == DType::kFloat64 || problem.rows() == 0) return plans;
   if (problem.projects && !may_fold(problem)) return plans;
+  const int overlaps = pass == Pass::kForward ? most_overlap(problem) : 1;
   for (const Scope scope : {Scope::kBlock, Scope::kCluster, Scope::kGrid}) {
     if (scope == Scope::kCluster && !uses_hopper_path(target.device, target.portable)) continue;
     for (int units = kWarpUnits; units <= kProductWarps * kWarpUnits; units *= 2) {
       for (int tiles = 1; tiles <= std::min(kMaxTiles, problem.batch); ++tiles) {
-        const auto plan =
-            balance(problem, pass, {scope, units, 0, tiles, problem.projects}, target);
-        if (plan) plans.push_back(*plan);
+        for (int overlap = 1; overlap <= overlaps; ++overlap) {
+          auto plan =
+              balance(problem, pass, {scope, units, 0, tiles, problem.projects, overlap}, target);
+          if (!plan) continue;
+          if (overlap > 1) {
+            plan->window =
+                choose_window(problem, overlap, estimate_step(problem, pass, *plan, target));
+          }
+          plans.push_back(*plan);
+        }
       }
     }
   }

@@ -9,11 +9,14 @@ namespace hotlayers::lstm_detail {
 /// Whether the rules may fold the projection, for any number of steps and sequences.
 bool may_fold(const Problem& problem);
 
-/// For each scope, size of block and number of tiles that can run the problem, the fewest columns
+/// For each scope, size of block, number of tiles and overlap that can run the problem, the fewest columns
 /// that do not add a wave of teams.
 std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Target& target);
 
 /// The shipped rules: the candidate with the least estimated time, or else the stepwise path.
 Config choose_config(const Problem& problem, Pass pass, const Target& target);
+
+/// Whether a stepwise forward step on a GPU takes our own products, which suit few sequences.
+bool takes_projected_step(const Problem& problem, int sequences);
 
 }  // namespace hotlayers::lstm_detail

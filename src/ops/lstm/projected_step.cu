@@ -1,0 +1,134 @@
+// A forward step of a projected layer whose weights do not stay on the chip. Each of its two
+// products is one kernel, which also finishes what it has multiplied. A block takes 16 units of a
+// few tiles of sequences. Its warps share out the depth, load both operands from L2 straight into
+// their fragments, and add up their sums in shared memory.
+
+#include "gpu/mma.cuh"
+#include "gpu/runtime.cuh"
+#include "ops/lstm/numerics.cuh"
+#include "ops/lstm/time_loop.h"
+
+namespace hotlayers::lstm_detail {
+namespace {
+
+/// The product with the hidden state, and then the cells.
+struct Recur : LstmStep<1> {
+  /// A unit's rows of weights, and a block's tiles.
+  static constexpr int kRows = kGates, kTiles = 4;
+
+  HOTLAYERS_HOST_DEVICE int width() const { return layer.padded_units(); }
+  __device__ int depth() const { return layer.padded_outputs(); }
+  __device__ const void* weights() const { return layer.weights; }
+  __device__ const void* operand() const { return buffers.operand; }
+
+  template <class T>
+  __device__ void take(const Place& place, const gpu::Vector<float, kRows>& sums) const {
+    finish<GpuNumerics<T>>(place, {{{sums[0], sums[1], sums[2], sums[3]}}});
+  }
+};
+
+struct Project : StepItems<1> {
+  static constexpr int kRows = 1, kTiles = 2;
+
+  HOTLAYERS_HOST_DEVICE int width() const { return layer.padded_outputs(); }
+  __device__ int depth() const { return layer.padded_units(); }
+  __device__ const void* weights() const { return layer.projection; }
+  __device__ const void* operand() const { return buffers.projection_operand; }
+
+  template <class T>
+  __device__ void take(const Place& place, const gpu::Vector<float, kRows>& sums) const {
+    emit<T>(place, Vector<float>{sums[0]});
+  }
+};
+
+template <class Work>
+using PartialSums = gpu::Vector<float, Work::kRows>[kProductWarps][Work::kTiles * kMaxColumns]
+                                                   [kWarpUnits + 1];
+
+template <class Math, class Work>
+__global__ void __launch_bounds__(kProductThreads, 1)
+    multiply_and_finish(const __grid_constant__ Work work) {
+  using T = typename Math::Element;
+  constexpr int kRows = Work::kRows, kTiles = Work::kTiles;
+  extern __shared__ __align__(16) std::byte memory[];
+  auto& partial = *reinterpret_cast<PartialSums<Work>*>(memory);
+  const int first_unit = blockIdx.x * kWarpUnits;
+  const int first_sequence = blockIdx.y * kTiles * kMaxColumns;
+  const int direction = blockIdx.z, group = gpu::lane_index() / 4, member = gpu::lane_index() % 4;
+  const int packets = work.depth() * sizeof(T) / 16;
+  // Past the last unit or sequence, lanes repeat it.
+  const auto weights_of = [&](int unit) {
+    const int64_t row = direction * work.width() + min(first_unit + unit, work.width() - 1);
+    return static_cast<const uint4*>(work.weights()) + row * kRows * packets;
+  };
+  const auto operand_of = [&](int column) {
+    const int sequence = min(first_sequence + column, work.sequences - 1);
+    const int64_t row = direction * work.layer.batch + sequence;
+    return static_cast<const uint4*>(work.operand()) + row * packets;
+  };
+  gpu::await_earlier_kernels();
+
+  float c[kRows][kTiles][4] = {};
+#pragma unroll(8 / kRows)
+  for (int first = gpu::warp_index() * 4; first < packets; first += kProductWarps * 4) {
+    const auto load = [&](const uint4* row) {
+      return first + member < packets ? __ldcg(row + first + member) : uint4{};
+    };
+    uint4 b[kTiles];
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) b[tile] = load(operand_of(tile * 8 + group));
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const uint4 low = load(weights_of(group) + row * packets);
+      const uint4 high = load(weights_of(group + 8) + row * packets);
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        Math::multiply_add(c[row][tile], {low.x, high.x, low.y, high.y}, {b[tile].x, b[tile].y});
+        Math::multiply_add(c[row][tile], {low.z, high.z, low.w, high.w}, {b[tile].z, b[tile].w});
+      }
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < kTiles * 4; ++i) {
+    auto& sums = partial[gpu::warp_index()][i / 4 * 8 + 2 * member + i % 2][i % 4 / 2 * 8 + group];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) sums[row] = c[row][i / 4][i % 4];
+  }
+  __syncthreads();
+
+  const int unit = threadIdx.x % kWarpUnits;
+  for (int column = threadIdx.x / kWarpUnits; column < kTiles * kMaxColumns;
+       column += kProductThreads / kWarpUnits) {
+    if (first_unit + unit >= work.width() || first_sequence + column >= work.sequences) return;
+    gpu::Vector<float, kRows> sums{};
+#pragma unroll
+    for (int i = 0; i < kProductWarps * kRows; ++i) {
+      sums[i % kRows] += partial[i / kRows][column][unit][i % kRows];
+    }
+    work.template take<T>(
+        work.place_at(direction, first_sequence + column, first_unit + unit, work.width()), sums);
+  }
+}
+
+template <class Math, class Work>
+void launch(const Context& context, const Work& work) {
+  const dim3 grid(ceil_div(work.width(), kWarpUnits),
+                  ceil_div(work.sequences, Work::kTiles * kMaxColumns), work.layer.directions);
+  const gpu::LaunchShape shape{grid, kProductThreads, sizeof(PartialSums<Work>), context.stream};
+  gpu::launch(multiply_and_finish<Math, Work>,
+              shape.with_dependent_launch(gpu::supports_dependent_launch(context)), work);
+}
+
+}  // namespace
+
+void projected_step(const Context& context, const Step& step) {
+  gpu::dispatch_math(step.layer.dtype, context.allow_tf32, [&]<class Math>(Math) {
+    if constexpr (!std::is_same_v<Math, gpu::Float64Math>) {
+      launch<Math>(context, Recur{step});
+      launch<Math>(context, Project{step});
+    }
+  });
+}
+
+}  // namespace hotlayers::lstm_detail
