@@ -1,13 +1,13 @@
 #include <hotlayers/batch_norm.h>
 #include <torch/csrc/stable/library.h>
 
-#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
 
 #include "boxed.h"
 #include "flattener.h"
+#include "image_batch_norm.h"
 #include "views.h"
 
 // Batch norm's steps. A tensor's last axis has the channels, and all its others are rows.
@@ -16,12 +16,6 @@ namespace hotlayers::bindings {
 namespace {
 
 constexpr const char* kOp = "batch_norm";
-
-/// The kind is numbered as in the C++ API, which refuses one that it does not know.
-BatchNormActivation activation_of(int64_t kind, double negative_slope) {
-  return {static_cast<BatchNormActivation::Kind>(std::min<uint64_t>(kind, UINT8_MAX)),
-          negative_slope};
-}
 
 Tensor batch_norm_sums_op(const Tensor& input, int64_t flags) {
   Flattener flat(kOp, input, 1);

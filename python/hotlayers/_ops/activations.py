@@ -35,5 +35,10 @@ class ActivationFunction(NamedTuple):
         return output
 
 
+def kind_of(relu: bool, activation: ActivationFunction | None) -> tuple[int, float]:
+    """For the operators that number ReLU with the others."""
+    return (int(relu), 0.0) if activation is None else activation.arguments
+
+
 def arguments_of(activation: ActivationFunction | None) -> tuple[float, ...]:
     return () if activation is None else activation.arguments

@@ -1,6 +1,7 @@
 """Runs a torch batch norm's steps on the compiled operators, over a tensor's last axis."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,18 @@ from hotlayers._ops.derivatives import apply_linear, needs_formula, pull_back, w
 from hotlayers._ops.native import backward_ops, check_one_device, flags, operators, ops
 
 Norm = torch.nn.BatchNorm1d | torch.nn.BatchNorm2d | torch.nn.SyncBatchNorm
+
+TENSOR_NAMES = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+_named_tensors = operator.itemgetter(*TENSOR_NAMES)
+
+
+def tensors_of(norm: Any) -> tuple[Any, ...]:
+    """For a norm that computes none of them. To read them as attributes takes far longer."""
+    table = norm._parameters | norm._buffers
+    if not norm.__dict__.keys().isdisjoint(TENSOR_NAMES):  # An attribute comes before the tables.
+        table |= norm.__dict__
+    tensors: tuple[Any, ...] = _named_tensors(table)
+    return tensors
 
 
 def uses_batch(norm: Norm) -> bool:
@@ -95,14 +108,6 @@ class Gradients(NamedTuple):
             saved.input, saved.coefficients, self.output, *last
         )
         return gradient
-
-    def of_input_bias(self, coefficients: Tensor, dtype: torch.dtype | None) -> Tensor | None:
-        """The gradient of a bias before the norm. It is zero if the batch's mean is taken out."""
-        if dtype is None:
-            return None
-        if self.rest[0] is not None:
-            return self.sums.new_zeros(self.sums.shape[1], dtype=dtype)
-        return (coefficients[0] * self.sums[0]).to(dtype)
 
 
 def wanted_types(tensors: Sequence[Tensor | None]) -> list[torch.dtype | None]:
@@ -276,11 +281,15 @@ def _sums_shape(input: Tensor, flags: int) -> Tensor:
     return input.new_empty(2, input.shape[-1], dtype=torch.float64)
 
 
+def new_coefficients(input: Tensor) -> Tensor:
+    """For shape functions."""
+    dtype = torch.promote_types(input.dtype, torch.float32)
+    return input.new_empty(4, input.shape[-1], dtype=dtype)
+
+
 def _coefficients_shape(input: Tensor, *arguments: Any) -> Tensor:
     check_one_device("batch_norm", (input, *arguments[:7]))
-    return input.new_empty(
-        4, input.shape[-1], dtype=torch.promote_types(input.dtype, torch.float32)
-    )
+    return new_coefficients(input)
 
 
 def _grad_sums_shapes(input: Tensor, coefficients: Tensor, *arguments: Any) -> list[Tensor]:

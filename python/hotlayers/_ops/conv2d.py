@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from hotlayers._ops import batch_norm  # noqa: F401  The backward pass needs its shape functions.
 from hotlayers._ops.derivatives import is_transformed, needs_formula, pull_back, with_value
-from hotlayers._ops.memory_format import channels_first, channels_last, is_channels_last
+from hotlayers._ops.memory_format import as_images, channels_first, channels_last, is_channels_last
 from hotlayers._ops.native import autocast_type, check_one_device, flags, operators, ops
 
 Pair = int | Sequence[int]
@@ -80,6 +80,13 @@ def pad_and_describe(
 
 def output_extent(extent: int, kernel: int, stride: int, padding: int, dilation: int) -> int:
     return (extent + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+
+
+def new_output(input: Tensor, weight: Tensor, options: list[int]) -> Tensor:
+    """For shape functions. It takes and returns torch's own shapes."""
+    sizes = zip(input.shape[2:], weight.shape[2:], strict=True)
+    extents = [output_extent(*pair, *options[axis:6:2]) for axis, pair in enumerate(sizes)]
+    return as_images(input.new_empty(input.shape[0], *extents, weight.shape[0]))
 
 
 def conv_flags(input: Tensor) -> int:

@@ -1,22 +1,31 @@
 """One convolution, batch norm, residual and activation, on images of [N, C, H, W]."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hotlayers._ops import batch_norm
-from hotlayers._ops.activations import ActivationFunction, arguments_of
+from hotlayers._ops.activations import ActivationFunction
 from hotlayers._ops.conv2d import (
     conv2d,
     conv2d_formula,
     conv_flags,
+    new_output,
     output_extent,
     pad_and_describe,
 )
-from hotlayers._ops.derivatives import is_transformed, needs_formula, with_value
+from hotlayers._ops.conv_training import finished, train
+from hotlayers._ops.derivatives import is_transformed
 from hotlayers._ops.memory_format import as_images, as_rows, channels_first, channels_last
-from hotlayers._ops.native import backward_ops, check_one_device, direct, needs_gradients, ops
+from hotlayers._ops.native import (
+    backward_ops,
+    check_one_device,
+    flags,
+    needs_gradients,
+    ops,
+)
 
 Tensors = tuple[Any, ...]
 """The input, the convolution's weight and bias, the norm's weight and bias, and the residual."""
@@ -77,7 +86,7 @@ class Unit(NamedTuple):
             forks = self.forks and training and values is input.values and values.requires_grad
             unit = self if forks == self.forks else self._replace(forks=False)
             # Graphs cannot hold the exchange between processes.
-            apply = torch.compiler.disable(_apply_eager) if is_traced else _ConvBatchNorm.apply
+            apply = torch.compiler.disable(_apply_eager) if is_traced else train
             output, pending, forked = apply(*tensors, input.pending, unit, options)
             return Activation(output, pending), forked if forks else input.values
         # The convolution's own epilogue has no activation but ReLU.
@@ -124,97 +133,40 @@ class Unit(NamedTuple):
 
     def _formula(self, tensors: Tensors, pending: Tensor | None, options: list[int]) -> Tensor:
         input, weight, bias, _, _, residual = tensors
-        output = self.norm.forward(conv2d_formula(_finished(input, pending), weight, bias, options))
+        output = self.norm.forward(conv2d_formula(finished(input, pending), weight, bias, options))
         output = output if residual is None else output + residual
         return output.relu() if self.relu else output
 
 
-@direct
-class _ConvBatchNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        input, weight, bias, scale, shift, residual, pending, unit, options = arguments
-        _, norm, relu, activation, defers, forks = unit
-        flags, from_batch = conv_flags(input), batch_norm.uses_batch(norm)
-        operands = (channels_last(input), channels_last(weight), pending, None, bias, None)
-        raw, *rest = ops.conv2d(*operands, options, False, from_batch, flags)
-        sums = rest[0] if from_batch else None
-        coefficients, statistics = batch_norm.find_coefficients(norm, (scale, shift), raw, sums)
-        if defers:
-            output = raw
-            ctx.mark_non_differentiable(coefficients)
-        else:
-            last = (relu, flags, *arguments_of(activation))
-            output = ops.batch_norm_apply(raw, coefficients, as_rows(residual), *last)
-        output = as_images(output)
+def folded(
+    unit: Unit, input: Tensor, dtype: torch.dtype
+) -> Callable[[Tensor, Tensor | None], Tensor] | None:
+    """Prepares the unit for inference in this type, with the options and settings of the moment.
 
-        masks = output if relu and residual is not None else None
-        # What torch would not save may change in place before the backward pass: the biases, and
-        # the operands of a layer that no gradient reaches.
-        wanted = ctx.needs_input_grad
-        of_conv = (input, weight) if wanted[0] or wanted[1] or wanted[2] else (None, None)
-        of_norm = scale if True in wanted[:5] else None
-        ctx.save_for_backward(*of_conv, of_norm, pending, raw, coefficients, masks)
-        types = batch_norm.wanted_types((bias, scale, shift))
-        ctx.rest = bias, shift, statistics, relu, activation, options, flags, types
-        ctx.set_materialize_grads(False)
-        return output, coefficients if defers else None, input if forks else None
+    The result is for eager calls on plain tensors. None if the unit takes more than one call.
+    """
+    conv: Any
+    conv, norm, relu, activation, *_ = unit
+    is_unpadded = conv.padding_mode == "zeros" and conv.padding != "same"
+    if not is_unpadded or conv.bias is not None or batch_norm.uses_batch(norm):
+        return None
+    _, options = pad_and_describe(input, conv.weight, conv.stride, conv.padding, conv.dilation, 1)
+    last = (norm.eps, options, relu, flags(dtype, "conv"))
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
-        output_grad, _, input_grad = gradients
-        if output_grad is None:
-            return input_grad, *[None] * 8
-        input, weight, scale, pending, raw, coefficients, masks = ctx.saved_tensors
-        bias, shift, statistics, relu, activation, options, flags, types = ctx.rest
-        wanted, output_grad = ctx.needs_input_grad, channels_last(output_grad)
-        saved = batch_norm.Saved(raw, coefficients, statistics, relu, as_rows(masks), activation)
+    def run(input: Tensor, residual: Tensor | None) -> Tensor:
+        weight, frozen = conv.weight, batch_norm.tensors_of(norm)
+        input = input if input.dtype is dtype else input.to(dtype)
+        output: Tensor = backward_ops.conv_batch_norm_inference(
+            input, weight, None, residual, *frozen[:4], *last
+        )
+        return output if activation is None else activation(output)
 
-        if needs_formula(gradients):
-
-            def convolve(input: Tensor | None, weight: Tensor, bias: Tensor | None) -> Any:
-                if input is None:
-                    return raw
-                output = conv2d_formula(_finished(input, pending), weight, bias, options)
-                return channels_last(output)
-
-            own, *parameter_grads, residual_grad = batch_norm.formula_gradients(
-                convolve, (input, weight, bias, scale), saved, output_grad, wanted[:6], shift
-            )
-            input_grad = own if input_grad is None else own + input_grad
-            residual_grad = None if residual_grad is None else channels_first(residual_grad)
-            return input_grad, *parameter_grads, residual_grad, None, None, None
-
-        found = batch_norm.sum_gradients(saved, output_grad, types[1:])
-        accumulates = input_grad is not None
-        if wanted[0] and not accumulates:
-            input_grad = torch.empty_like(input, memory_format=torch.channels_last)
-        weight_grad = torch.empty_like(weight) if wanted[1] else None
-        if wanted[0] or wanted[1]:
-            norm: Tensors = (raw, coefficients, *found.rest)
-            raw_grad = found.output
-            if activation is not None:  # The convolution's backward pass knows only ReLU.
-                raw_grad, norm = found.of_input(saved), (None, None, None, None, False)
-            operands = (channels_last(input), channels_last(weight), pending, raw_grad)
-            results = (as_rows(input_grad), as_rows(weight_grad))
-            backward_ops.conv2d_backward(*operands, *results, options, accumulates, *norm, flags)
-        bias_grad = found.of_input_bias(coefficients, types[0])
-        residual_grad = channels_first(found.output) if wanted[5] else None
-        parameter_grads = [weight_grad, bias_grad, found.weight, found.bias]
-        return input_grad, *parameter_grads, residual_grad, None, None, None
+    return run
 
 
 def _apply_eager(*arguments: Any) -> Any:
     """A Python function, which torch.compiler.disable can wrap."""
-    return _ConvBatchNorm.apply(*arguments)
-
-
-def _finished(input: Tensor, pending: Tensor | None) -> Tensor:
-    """An activation's value, whose gradient goes to `input` as it is."""
-    if pending is None:
-        return input
-    scale, shift, _, _ = pending[..., None, None].unbind()
-    return with_value(input, torch.addcmul(shift, input.detach(), scale).relu().to(input.dtype))
+    return train(*arguments)
 
 
 def _conv2d(*arguments: Any) -> Any:
@@ -224,9 +176,7 @@ def _conv2d(*arguments: Any) -> Any:
 def _inference_shape(input: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
     *tensors, _, options, _, _ = arguments
     check_one_device("conv2d", (input, weight, *tensors))
-    sizes = zip(input.shape[2:], weight.shape[2:], strict=True)
-    extents = [output_extent(*pair, *options[axis:6:2]) for axis, pair in enumerate(sizes)]
-    return as_images(input.new_empty(input.shape[0], *extents, weight.shape[0]))
+    return new_output(input, weight, options)
 
 
 torch.library.register_fake("hotlayers::conv_batch_norm_inference", _inference_shape)

@@ -1,5 +1,7 @@
 """Channels-last tensors, as torch recognises them and as the kernels take them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -28,6 +30,11 @@ def channels_last(tensor: Tensor) -> Tensor:
 def channels_first(tensor: Tensor) -> Tensor:
     """Shows [N, H, W, C] as [N, C, H, W]."""
     return tensor.permute(0, 3, 1, 2)
+
+
+def as_dense_images(images: Tensor | None) -> Any:
+    """Channels-last, with no gaps."""
+    return None if images is None else images.contiguous(memory_format=torch.channels_last)
 
 
 def as_rows(images: Tensor | None) -> Tensor | None:
