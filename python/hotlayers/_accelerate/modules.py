@@ -9,12 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from hotlayers._accelerate.inspection import STATE, Overlay, class_of, is_library
-from hotlayers._accelerate.lowering.norm_gate import is_small
+from hotlayers._accelerate.lowering import norm_gate
 from hotlayers._accelerate.observers import is_observed
 from hotlayers._accelerate.plans import Findings, Plan, make_plans
 from hotlayers._accelerate.replay.replayer import Replayer
@@ -161,13 +161,13 @@ class _Forward(Overlay):
     """The class shows the original function, which is what torch.fx and torch.compile read."""
 
     def __set_name__(self, owner: Any, name: str) -> None:
-        self._owner = owner
+        self._owner, self._original = owner, owner._original
 
     def __get__(self, module: Any, kind: type | None = None) -> Any:
-        function = self._owner._original.forward
+        function = self._original.forward
         if module is None:
             return function
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():
             return super(self._owner, module).forward  # type: ignore[misc]
         return types.MethodType(_with_plans(function), module)
 
@@ -175,10 +175,17 @@ class _Forward(Overlay):
 @functools.lru_cache(maxsize=1024)
 def _with_plans(function: Any) -> Callable[..., Any]:
     """TorchScript compiles the wrapped source, and looks its names up in the wrapper's globals."""
-    run_plans = functools.partial(_run, function)
+    run, name, is_small = _run, STATE, norm_gate.is_small
 
     def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        return run_plans(self, args, kwargs)
+        state = None if kwargs else self.__dict__.get(name)
+        if state is None:
+            return function(self, *args, **kwargs)
+        # A module that is planned for its norm alone pays little more than this for a small input.
+        index = state.sized_by
+        if index is not None and args[index:] and state.replayer is None and is_small(args[index]):
+            return function(self, *args)
+        return run(function, self, state, args)
 
     home = getattr(function, "__globals__", {})
     wrapper = types.FunctionType(forward.__code__, home, closure=forward.__closure__)
@@ -187,13 +194,7 @@ def _with_plans(function: Any) -> Callable[..., Any]:
     return functools.wraps(function)(wrapper)
 
 
-def _run(function: Any, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    state = None if kwargs else module.__dict__.get(STATE)
-    if state is None:
-        return function(module, *args, **kwargs)
-    index = state.sized_by
-    if index is not None and index < len(args) and state.replayer is None and is_small(args[index]):
-        return function(module, *args)
+def _run(function: Any, module: Module, state: State, args: tuple[Any, ...]) -> Any:
     if is_observed() or state.module is not module:
         return function(module, *args)
     if state.plans is None:

@@ -4,28 +4,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import functional
+from torch.overrides import has_torch_function_variadic
 
 from hotlayers import nn
 from hotlayers._accelerate import devices, rules
 from hotlayers._accelerate.lowering.choices import Choices
 from hotlayers._accelerate.lowering.operands import REFUSALS, go_with, is_plain, stored
 from hotlayers._accelerate.observers import is_observed
+from hotlayers._accelerate.trace.effects import is_known_function
 from hotlayers._ops.native import autocast_type
 from hotlayers._settings import settings
 
 _LAYER_NORM, _RMS_NORM = torch.nn.LayerNorm.forward, torch.nn.RMSNorm.forward
+_FUNCTION = functional.layer_norm if is_known_function(functional.layer_norm) else None
+_has_cudnn = torch._C._get_cudnn_enabled
 _verdicts: Choices[bool] = Choices()
 
 
 def run_layer_norm(layer: Any, /, input: Any, **keywords: Any) -> Any:
-    """For a small input this is torch's forward, but for two slow look-ups."""
+    """For a small input this is torch's forward, without its slow look-ups."""
     own = layer._parameters
     is_unchanged = torch.nn.LayerNorm.forward is _LAYER_NORM and "weight" in own and "bias" in own
     if is_unchanged and not keywords and _is_torchs(layer, input, False):
-        shape = layer.normalized_shape
-        return functional.layer_norm(input, shape, own["weight"], own["bias"], layer.eps)
+        shape, weight, bias = layer.normalized_shape, own["weight"], own["bias"]
+        if functional.layer_norm is _FUNCTION and not has_torch_function_variadic(weight, bias):
+            return torch.layer_norm(input, shape, weight, bias, layer.eps, _has_cudnn())
+        return functional.layer_norm(input, shape, weight, bias, layer.eps)
     return _run(layer, input, keywords, nn.LayerNorm, torch.nn.LayerNorm)
 
 
@@ -39,7 +45,7 @@ def run_rms_norm(layer: Any, /, x: Any, **keywords: Any) -> Any:
 
 def _is_torchs(layer: Any, input: Any, is_rms: bool) -> bool:
     """The common case, in the fewest steps."""
-    if type(input) is not Tensor or settings.force or is_compiling():
+    if type(input) is not Tensor or settings.force or is_dynamo_compiling():
         return False
     if not input.is_cuda or input.nbytes < rules.LEAST_NORM_BYTES:
         return True
