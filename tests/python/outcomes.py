@@ -45,7 +45,10 @@ def outcome_of(module, *args):
     gradients = []
     if inputs and outputs and outputs[0].requires_grad:
         ramps = [torch.arange(each.numel()).cos().view(each.shape).to(each) for each in outputs]
-        gradients = torch.autograd.grad(outputs, inputs, ramps, materialize_grads=True)
+        try:
+            gradients = torch.autograd.grad(outputs, inputs, ramps, materialize_grads=True)
+        except RuntimeError as error:  # On a GPU, torch refuses some types only in this pass.
+            return type(error), str(error)
     return outputs, [*gradients, *(each.clone() for each in module.buffers())]
 
 
