@@ -31,6 +31,18 @@ first_layers = pytest.mark.parametrize("groups", [1, 8])
 modes = pytest.mark.parametrize("training", [True, False])
 
 
+@pytest.fixture
+def exact_hardswish(device, monkeypatch):
+    """torch's GPU kernel multiplies by a sixth in float32, even in float64. Its CPU's divides."""
+
+    def on_cpu(x, function=torch._C._nn.hardswish):
+        return function(x.cpu()).to(x.device)
+
+    if device.type == "cuda":
+        monkeypatch.setattr(torch._C._nn, "hardswish", on_cpu)
+        monkeypatch.setattr(torch._C._nn, "hardswish_", lambda x: x.copy_(on_cpu(x)))
+
+
 def norm(channels=8, **options):
     """Its outputs lie beyond every kink."""
     layer = nn.BatchNorm2d(channels, **options)
@@ -76,6 +88,7 @@ class Ends(nn.Module):
 @first_layers
 @modes
 @pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.usefixtures("exact_hardswish")
 def test_an_activation_joins_its_norm(device, name, groups, training, inplace):
     model, plain = pair(
         block(ACTIVATIONS[name](inplace=inplace), groups).to(device).train(training)
@@ -357,6 +370,47 @@ def test_a_norm_that_changes(change, training):
     assert_same_outcome(outcome_of(model, x), outcome_of(plain, x))
 
 
+@first_layers
+def test_saved_tensors_may_come_back_with_other_strides(groups):
+    model, plain = pair(Residual(block(nn.SiLU(), groups), block(nn.Identity(), groups), False))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        assert_same_outcome(outcome_of(model, x := images()), outcome_of(plain, x))
+
+
+@modes
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: None,
+        lambda layer: setattr(layer, "momentum", None),
+        lambda layer: setattr(layer, "track_running_stats", False),
+        lambda layer: setattr(layer, "num_batches_tracked", None),
+        lambda layer: delattr(layer, "num_batches_tracked"),
+        lambda layer: (setattr(layer, "running_mean", None), setattr(layer, "running_var", None)),
+        lambda layer: vars(layer).update(bias=layer.bias.detach() * 2),
+    ],
+)
+def test_a_norm_that_stays_torchs_gives_the_same_bits(asked, change, training):
+    (model, plain), x = (
+        pair(block(nn.SiLU(), groups=8).train(training)),
+        images(channels_last=False),
+    )
+    for each in (model, plain):
+        change(each[1])
+    assert_same_outcome(outcome_of(model, x), outcome_of(plain, x), is_exact=True)
+
+
+def test_compiled_autograd_takes_a_norms_backward_pass_whole():
+    model, plain = pair(Ends(ENDS["add, ReLU"]))
+    x, other = images(), images()
+    loss = model(x, other).sin().sum()
+    torch.compiler.reset()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        loss.backward()
+    expected = torch.autograd.grad(plain(x, other).sin().sum(), (x, other))
+    assert_all_close([x.grad, other.grad], expected, 1e-9)
+
+
 def test_a_norm_that_a_convolution_takes_has_no_line_of_its_own():
     model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.Sequential(norm(), nn.SiLU()))
     assert outcomes(model) == {"0": "fused with batch norm, SiLU"}
@@ -402,7 +456,6 @@ def asked(shipped_rules, monkeypatch):
     found = []
     monkeypatch.setattr(devices, "may_take", torch.is_tensor)
     monkeypatch.setattr(devices, "card_of", lambda device: rules.Card(False, 132))
-    monkeypatch.setattr(rules, "LEAST_NORM_BYTES", 1000)
     monkeypatch.setattr(rules, "choose_convs", lambda *_: None)
     monkeypatch.setattr(rules, "batch_norm_pays", lambda *args: found.append(args) or True)
     return found
@@ -412,7 +465,7 @@ def test_the_norm_is_ours_where_the_convolution_is_torchs(asked):
     (model, plain), x = pair(block(nn.SiLU())), images()
     assert_same_outcome(outcome_of(model, x), outcome_of(plain, x))
     ran = our_operators(lambda: model(x))
-    assert ("hotlayers::batch_norm_apply" in ran, "hotlayers::conv2d" in ran) == (True, False)
+    assert ran == ["hotlayers::image_batch_norm"]
     with torch.no_grad():
         model.eval()(x)
     problem = rules.BatchNorm(x.numel(), 8, activates=True)
@@ -424,10 +477,9 @@ def test_the_rules_are_followed(asked, monkeypatch):
     assert torch_norms_in(pair(block(nn.SiLU(), groups=8))[0], images()) == 1
 
 
-def test_no_format_changes_and_no_small_input_reaches_the_rules(asked):
+def test_no_format_changes_for_a_norm_alone(asked):
     model, _ = pair(block(nn.SiLU(), groups=8))
     assert torch_norms_in(model, images(channels_last=False)) == 1
-    assert torch_norms_in(model, images()[:1, :, :2, :2]) == 1
     assert asked == []
 
 
@@ -446,6 +498,7 @@ class Residual(nn.Module):
         return (self.body(x) + self.shortcut(x)).relu()
 
 
+@pytest.mark.usefixtures("exact_hardswish")
 @given(st.data())
 def test_any_choice_gives_the_same(asked, monkeypatch, device, data):
     picks = random.Random(data.draw(st.integers(0, 99)))
@@ -476,7 +529,7 @@ def test_the_rule(training):
 
     assert pays(2**27)
     assert pays(2**27, precision="float32")
-    assert not pays(2**22)
+    assert pays(2**12) != training  # In inference, our one call costs the host less.
     assert not pays(2**27, channels=58)
     assert not pays(2**27, precision="float64")
     assert not pays(2**27, precision="float32", activates=False)

@@ -65,7 +65,7 @@ def chooser(shipped_rules, monkeypatch):
 
 
 def fused_count(model, x):
-    return our_operators(lambda: model(x)).count("hotlayers::conv2d")
+    return our_operators(lambda: model(x)).count("hotlayers::conv_batch_norm")
 
 
 @given(st.data())
@@ -110,7 +110,7 @@ def test_the_choice_is_followed_and_kept(chooser, monkeypatch):
 
 
 def test_a_new_memory_format_is_chosen_anew(chooser):
-    chooser(lambda convs, mode, card, is_last: None if is_last else (True,) * len(convs))
+    chooser(lambda convs, mode, card, is_last, _: None if is_last else (True,) * len(convs))
     model = accelerate(nn.Sequential(Bottleneck(6, 6), Bottleneck(6, 6)))
     x, last = torch.randn(2, 6, 4, 4), torch.channels_last
     assert fused_count(model, x) == 6
@@ -119,20 +119,22 @@ def test_a_new_memory_format_is_chosen_anew(chooser):
 
 def test_the_rules_hear_of_all_neighbours(chooser):
     asked = []
-    chooser(lambda convs, *_: asked.append(convs))
+    chooser(lambda convs, mode, card, is_last, carriers: asked.append({*convs, *carriers}))
     accelerate(nn.Sequential(Bottleneck(3, 6, 2, groups=2), Bottleneck(6, 6)))(
         torch.randn(2, 3, 8, 8)
     )
     conv = rules.Conv
-    assert asked[0] == [conv(2, 128, 3, 4, relu=True, is_entry=True, is_exit=True)]
-    assert set(asked[1]) == {
+    expected = {
+        conv(2, 128, 3, 4, relu=True, is_entry=True),
+        rules.Carrier("conv", conv(2, 32, 4, 4, taps=9, shrink=4, groups=2)),
+        rules.Carrier("norm", conv(2, 32, 4, 4, relu=True)),
         conv(2, 32, 3, 6, shrink=4, is_entry=True),
-        conv(2, 32, 4, 6, adds=True, relu=True, is_entry=True),
+        conv(2, 32, 4, 6, adds=True, relu=True),
         conv(2, 32, 6, 4, relu=True),
         conv(2, 32, 4, 4, taps=9, relu=True, continues=True),
         conv(2, 32, 4, 6, adds=True, relu=True, is_exit=True, continues=True),
     }
-    assert len(asked) == 2
+    assert asked == [expected]
 
 
 def test_torchs_layers_get_gradients_in_their_own_format(chooser):

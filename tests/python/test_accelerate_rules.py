@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from hotlayers import accelerate
-from hotlayers._accelerate import devices
+from hotlayers._accelerate import devices, rules
 from hotlayers._accelerate.rules import (
     Card,
+    Carrier,
     Conv,
     Lstm,
     Mode,
@@ -65,15 +66,38 @@ def test_a_lone_layer_does_not_change_its_format_twice():
 
 
 def test_a_small_gain_is_not_worth_a_loss_on_a_slow_host():
-    mode = Mode("bfloat16", False, True)
-    assert choose_convs(stage(8, 64, 256, blocks=6), mode, PORTABLE, True) is None
-    assert any(choose_convs(stage(32, 64, 256, blocks=6), mode, PORTABLE, True))
+    mode = Mode("tf32", False, False)
+    assert choose_convs(stage(32, 56, 64), mode, PORTABLE, True) is None
+    assert any(choose_convs(stage(64, 56, 64), mode, PORTABLE, True))
 
 
-def test_frozen_norms_keep_torchs_layers_in_their_format():
+def test_frozen_norms_keep_torchs_layers_in_their_format(monkeypatch):
+    monkeypatch.setattr(rules, "batch_norm_pays", lambda *_: False)
     convs, mode = stage(128, 28, 128, blocks=12), Mode("tf32", True, False)
     assert choose_convs(convs, mode, H100, False) is not None
     assert choose_convs(convs, mode._replace(is_frozen=True), H100, False) is None
+
+
+def mobile_stage(images, side, width, blocks=3):
+    """Of MobileNetV2. Returns the fused layers, and the depthwise ones with their norms."""
+    pixels, wide = images * side**2, 6 * width
+    convs = [
+        Conv(images, pixels, width, wide, relu=True),
+        Conv(images, pixels, wide, width),
+    ] * blocks
+    depthwise = Carrier("conv", Conv(images, pixels, wide, wide, taps=9, groups=wide))
+    norm = Carrier("norm", Conv(images, pixels, wide, wide, relu=True))
+    ends = convs[0]._replace(is_entry=True), convs[-1]._replace(is_exit=True)
+    return [ends[0], *convs[1:-1], ends[1]], [depthwise, norm] * blocks
+
+
+@phases
+@pytest.mark.parametrize("card", [H100, PORTABLE])
+def test_large_depthwise_layers_go_channels_last(training, card):
+    convs, carriers = mobile_stage(128, 56, 24)
+    assert choose_convs(convs, Mode("bfloat16", training, True), card, False, carriers)
+    convs, carriers = mobile_stage(1, 56, 24)
+    assert choose_convs(convs, Mode("tf32", training, False), card, False, carriers) is None
 
 
 def test_the_host_decides_for_small_inputs():

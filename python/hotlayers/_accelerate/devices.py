@@ -49,6 +49,7 @@ def switches(family: Literal["conv", "rnn"]) -> tuple[object, ...]:
         _has_cudnn() and _tf32_setting("cuda", family),
         settings.force,
         settings.portable,
+        settings.autotune,
     )
 
 

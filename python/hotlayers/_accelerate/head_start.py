@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from hotlayers._accelerate import devices
-from hotlayers._accelerate.lowering.regions import Dense
+from hotlayers._accelerate.lowering.members import Dense
 from hotlayers._accelerate.lowering.sparse import find_map
 from hotlayers._accelerate.patterns import activations
 from hotlayers._accelerate.patterns.unit import guard_functions

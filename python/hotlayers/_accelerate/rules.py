@@ -71,19 +71,30 @@ class Conv(NamedTuple):
     """Such a layer reads its output."""
     continues: bool = False
     """It is in one chain with the layer before it, and so may share its call."""
+    activates: bool = False
+    """It has an activation other than ReLU."""
+    groups: int = 1
+
+
+class Carrier(NamedTuple):
+    """A layer between fused ones, which runs in whichever format they do."""
+
+    kind: Literal["conv", "norm", "pass"]
+    """A convolution of torch's alone, a batch norm alone, or any other pass over memory."""
+    shape: Conv
 
 
 def conv_terms(conv: Conv) -> tuple[float, ...]:
     """A device time is the sum of these, each times its weight in the tables."""
     pixels, is_stem = conv.pixels / 1e6, conv.inputs < 8
     read, written = pixels * conv.shrink * conv.inputs, pixels * conv.outputs
-    depth = conv.taps * conv.inputs
-    padded_depth = _tiled(depth) if is_stem else conv.taps * _tiled(conv.inputs)
+    depth = conv.taps * conv.inputs // conv.groups
+    padded_depth = _tiled(depth) if is_stem else conv.taps * _tiled(conv.inputs // conv.groups)
     return (
         1,  # The launches.
         read,
         written,
-        written * (conv.relu + 1.5 * conv.adds),  # The passes after the norm.
+        written * (conv.relu + conv.activates + 1.5 * conv.adds),  # The passes after the norm.
         pixels * padded_depth * _tiled(conv.outputs) / 1e3,  # The products, in whole tiles.
         depth / 1e3,  # A small layer waits for one tile's products.
         (read + written) * (conv.taps > 1 or conv.shrink > 1),  # cuDNN transposes these.
@@ -140,13 +151,23 @@ _CONV_WEIGHTS: dict[tuple[str, str, str], tuple[float, ...]] = {
         (41, 3.6, 13, 1.2, 41, 53, 0.98, 0, 470, 480, 2.9, 0, 22),
 }
 # fmt: on
-_TORCH_CONV_HOST = {"inference": 51, "training": 240}
+_DEPTHWISE_WEIGHTS = {
+    ("inference", "nchw"): (0, 0, 6.2, 0.44),
+    ("inference", "nhwc"): (0, 0, 1.9, 0.16),
+    ("training", "nchw"): (14, 0.3, 6.2, 2.7),
+    ("training", "nhwc"): (0, 0.34, 1.9, 0.6),
+}
+"""For a million inputs, the same times the taps, a million outputs, and the same times the taps.
+
+They are from profiles of MobileNetV3, EfficientNet and ConvNeXt in bfloat16.
+"""
+_TORCH_CONV_HOST = {"inference": 26, "training": 120}
 _TORCH_CAST_HOST = {"inference": 32, "training": 45}
 """Autocast casts the weight, which our kernels round as they read it."""
 _TORCH_PASS_HOST = {"inference": 13, "training": 35}
 """The host time of an add or a ReLU."""
-_OUR_CONV_HOST = {"inference": 38, "training": 335}
-_OUR_CALL_HOST = {"inference": 85, "training": 130}
+_OUR_CONV_HOST = {"inference": 34, "training": 275}
+_OUR_CALL_HOST = {"inference": 30, "training": 100}
 """Once for fused layers in a row. Both are from whole models, whose code leaves the caches."""
 _SLOW_HOST = 1.7
 """A slow host with the same card takes this many times as long."""
@@ -155,14 +176,25 @@ _LEAST_SLOW_GAIN = {"inference": 1.03, "training": 0.9}
 _COPY_HOST = {"inference": 14, "training": 30}
 _TORCH_TRANSPOSE, _OUR_TRANSPOSE = 7.0, 4.0
 """The time to change the memory format of a million elements, whose size hardly matters."""
-_FROZEN_NHWC_SLOWDOWN = 1.5
+_FROZEN_NHWC_SLOWDOWN = 1.8
 """torch has no fast channels-last gradient for a norm on its running averages."""
 _LEAST_GAIN = {"nhwc": 1.05, "nchw": 1.1}
 """The key is the model's own format. NCHW needs more, as the cost of leaving it is less certain."""
 
 
+def suits_channels_last(inputs: int, outputs: int, groups: int, is_wide_training: bool) -> bool:
+    """cuDNN's depthwise kernels are slow for odd channels, and for a float32 weight's gradient."""
+    if groups == 1 or groups != inputs:
+        return True
+    return inputs == outputs and inputs % 8 == 0 and not is_wide_training
+
+
 def choose_convs(
-    convs: Sequence[Conv], mode: Mode, card: Card, is_channels_last: bool
+    convs: Sequence[Conv],
+    mode: Mode,
+    card: Card,
+    is_channels_last: bool,
+    carriers: Sequence[Carrier] = (),
 ) -> tuple[bool, ...] | None:
     """For layers that pass their outputs to each other, and so share one memory format.
 
@@ -172,14 +204,22 @@ def choose_convs(
     if mode.precision in ("float32", "float64"):
         return None
     phase, format = _phase(mode.is_training), "nhwc" if is_channels_last else "nchw"
-    stock = _total([_torch_conv(conv, mode, format) for conv in convs])
+    own = _total([_apart(conv, mode, format) for conv in convs])
+    stock = _total([own, *(_carrier(each, mode, format) for each in carriers)])
+    rest = [_carrier(each, mode, "nhwc") for each in carriers]
+    if not is_channels_last:
+        rest += [_transposes(each.shape, mode, is_ours=False) for each in carriers]
+    # Where the carriers run the same either way, their share of the time is not in doubt.
+    doubt = own.wall() / stock.wall() if is_channels_last else 1
     options = [_options(conv, mode, card, is_channels_last) for conv in convs]
-    best, least = None, stock.wall() / _LEAST_GAIN[format]
+    best, least = None, math.inf
     for choices in _candidates(options, stock, _OUR_CALL_HOST[phase]):
-        cost = _cost_of(convs, options, choices, _OUR_CALL_HOST[phase])
-        slow_gain = stock.wall(_SLOW_HOST) / cost.wall(_SLOW_HOST)
-        if cost.wall() < least and slow_gain > _LEAST_SLOW_GAIN[phase]:
-            best, least = choices, cost.wall()
+        cost = _total([_cost_of(convs, options, choices, _OUR_CALL_HOST[phase]), *rest])
+        wall, slow_wall = cost.wall(), cost.wall(_SLOW_HOST)
+        is_gain = stock.wall() / wall > _LEAST_GAIN[format] ** doubt
+        is_safe = stock.wall(_SLOW_HOST) / slow_wall > _LEAST_SLOW_GAIN[phase] ** doubt
+        if is_gain and is_safe and wall * slow_wall < least:
+            best, least = choices, wall * slow_wall
     return best
 
 
@@ -216,12 +256,10 @@ def _cost_of(
 
 
 def _options(conv: Conv, mode: Mode, card: Card, is_channels_last: bool) -> _Options:
-    ours, theirs = _our_conv(conv, mode, card), _torch_conv(conv, mode, "nhwc")
+    ours, theirs = _our_conv(conv, mode, card), _apart(conv, mode, "nhwc")
     # To save the host alone would be a loss on a slower card. The slack is for small layers.
     is_ours_allowed = ours.device < theirs.device + 8
     if not is_channels_last:
-        if mode.is_frozen:
-            theirs = theirs._replace(device=theirs.device * _FROZEN_NHWC_SLOWDOWN)
         ours = _total([ours, _transposes(conv, mode, is_ours=True)])
         theirs = _total([theirs, _transposes(conv, mode, is_ours=False)])
     return _Options(ours, theirs, is_ours_allowed)
@@ -236,19 +274,48 @@ def _conv_time(conv: Conv, mode: Mode, kernels: str, precision: str) -> float:
     return sum(weight * term for weight, term in zip(weights, conv_terms(conv), strict=True))
 
 
+def _apart(conv: Conv, mode: Mode, format: str) -> Cost:
+    """torch's convolution, and then the batch norm that the rules choose."""
+    return _total([_torch_conv(conv, mode, format), _batch_norm(conv, mode, format)])
+
+
+def _carrier(carrier: Carrier, mode: Mode, format: str) -> Cost:
+    kind, conv = carrier
+    if kind != "pass":
+        return (_torch_conv if kind == "conv" else _batch_norm)(conv, mode, format)
+    phase = _phase(mode.is_training)
+    weight = _CONV_WEIGHTS[phase, "nhwc", mode.precision][3]
+    return Cost(weight * conv.pixels * conv.shrink * conv.inputs / 1e6, _TORCH_PASS_HOST[phase])
+
+
 def _torch_conv(conv: Conv, mode: Mode, format: str) -> Cost:
+    """Without its norm."""
     phase = _phase(mode.is_training)
     host = _TORCH_CONV_HOST[phase] + _TORCH_CAST_HOST[phase] * mode.is_autocast
-    host += _TORCH_PASS_HOST[phase] * (conv.adds + conv.relu)
-    return Cost(_conv_time(conv, mode, format, mode.precision), host)
+    if conv.groups == 1 or conv.groups != conv.inputs:
+        both = _conv_time(conv, mode, format, mode.precision)
+        return Cost(both - _torch_batch_norm(conv, mode, format).device, host)
+    _, read, written, *_ = conv_terms(conv)
+    terms = (read, read * conv.taps, written, written * conv.taps)
+    # In float16, torch has cuDNN's kernels for NCHW too.
+    weights = _DEPTHWISE_WEIGHTS[phase, "nhwc" if mode.precision == "float16" else format]
+    device = sum(weight * term for weight, term in zip(weights, terms, strict=True))
+    return Cost(device * (2 if format == "nhwc" and mode.precision == "tf32" else 1), host)
 
 
 def _our_conv(conv: Conv, mode: Mode, card: Card) -> Cost:
     is_tf32, phase = mode.precision == "tf32", _phase(mode.is_training)
     path = "hopper" if card.takes_hopper_path and not is_tf32 else "portable"
-    device = _conv_time(conv, mode, path, "tf32" if is_tf32 else "bfloat16")
+    device = _conv_time(
+        conv._replace(activates=False), mode, path, "tf32" if is_tf32 else "bfloat16"
+    )
     # The portable kernels pack the weight in a launch of their own.
-    return Cost(device * _MARGIN, _OUR_CONV_HOST[phase] + _COPY_HOST[phase] * (path == "portable"))
+    host = _OUR_CONV_HOST[phase] + _COPY_HOST[phase] * (path == "portable")
+    if conv.activates:  # Our convolution knows only ReLU, so one of its passes runs apart.
+        weight = _CONV_WEIGHTS["inference", "nhwc", mode.precision][3]
+        device += weight * conv.pixels * conv.outputs / 1e6
+        host += _TORCH_PASS_HOST["inference"]
+    return Cost(device * _MARGIN, host)
 
 
 def _transposes(conv: Conv, mode: Mode, is_ours: bool) -> Cost:
@@ -261,7 +328,9 @@ def _transposes(conv: Conv, mode: Mode, is_ours: bool) -> Cost:
     if mode.is_training:
         device += (written + read * is_ours) * inward + (read + added) * _TORCH_TRANSPOSE
     count = conv.is_entry + conv.adds_from_outside + conv.is_exit
-    count += conv.taps > 1 and not is_ours  # torch transposes the weight too.
+    count += (
+        conv.taps > 1 and conv.inputs > conv.groups and not is_ours
+    )  # torch transposes the weight too.
     return Cost(device, count * _COPY_HOST[_phase(mode.is_training)])
 
 
@@ -280,33 +349,54 @@ class BatchNorm(NamedTuple):
 _MEGABYTE = 0.365
 """The time for which a norm of ours reads or writes one."""
 _TORCH_BATCH_NORM_HOST = {"inference": 25, "training": 120}
-"""Half that of a convolution with its norm."""
-_OUR_BATCH_NORM_HOST = {"inference": 123, "training": 335}
-"""That of a fused convolution, which has more to do."""
+_OUR_BATCH_NORM_HOST = {"inference": 31, "training": 170}
+"""With its add and its activation."""
 
 
 def batch_norm_pays(norm: BatchNorm, precision: Precision, is_training: bool) -> bool:
-    """Our time is counted from the bytes that the steps move, and has not been timed.
-
-    torch's comes from the convolutions' table: what an output costs there, less what an input does.
-    """
     element_bytes = 4 if precision == "float32" else 2
     if precision == "float64" or norm.channels * element_bytes % 16 > 0:  # We would load singly.
         return False
     if not (is_training or norm.adds or norm.activates):  # There is no pass to save.
         return False
-    phase, millions = _phase(is_training), norm.elements / 1e6
-    row = _CONV_WEIGHTS[phase, "nhwc", "tf32" if precision == "float32" else precision]
-    _, read, written, after, *_ = row
-    theirs = Cost(
-        millions * (written - read + after * (norm.activates + 1.5 * norm.adds)),
-        _TORCH_BATCH_NORM_HOST[phase] + _TORCH_PASS_HOST[phase] * (norm.activates + norm.adds),
+    channels = norm.channels
+    mode = Mode("tf32" if precision == "float32" else precision, is_training, False)
+    conv = Conv(
+        1, norm.elements / channels, channels, channels, adds=norm.adds, relu=norm.activates
     )
-    passes = 8 + 3 * norm.adds if is_training else 2 + norm.adds
-    device = millions * element_bytes * passes * _MEGABYTE
-    ours = Cost(device * _MARGIN, _OUR_BATCH_NORM_HOST[phase])
+    theirs, ours = _torch_batch_norm(conv, mode, "nhwc"), _our_batch_norm(conv, mode)
     slow_gain = theirs.wall(_SLOW_HOST) / ours.wall(_SLOW_HOST)
-    return theirs.wall() / ours.wall() > _LEAST_GAIN["nhwc"] and slow_gain > _LEAST_SLOW_GAIN[phase]
+    is_gain = theirs.wall() / ours.wall() > _LEAST_GAIN["nhwc"]
+    return is_gain and slow_gain > _LEAST_SLOW_GAIN[_phase(is_training)]
+
+
+def _batch_norm(conv: Conv, mode: Mode, format: str) -> Cost:
+    """The convolution's norm, add and activation, as they run after a layer of torch's."""
+    elements, activates = round(conv.pixels * conv.outputs), conv.relu or conv.activates
+    norm = BatchNorm(elements, conv.outputs, conv.adds, activates)
+    precision = "float32" if mode.precision == "tf32" else mode.precision
+    if format == "nhwc" and batch_norm_pays(norm, precision, mode.is_training):
+        return _our_batch_norm(conv, mode)
+    device, host = _torch_batch_norm(conv, mode, format)
+    return Cost(
+        device * (_FROZEN_NHWC_SLOWDOWN if mode.is_frozen and format == "nhwc" else 1), host
+    )
+
+
+def _torch_batch_norm(conv: Conv, mode: Mode, format: str) -> Cost:
+    """Its share of the convolutions' table. An output costs the convolution what an input does."""
+    phase = _phase(mode.is_training)
+    weights, terms = _CONV_WEIGHTS[phase, format, mode.precision], conv_terms(conv)
+    device = sum(weights[index] * terms[index] for index in (2, 3, 7, 8)) - weights[1] * terms[2]
+    passes = conv.adds + conv.relu + conv.activates
+    return Cost(device, _TORCH_BATCH_NORM_HOST[phase] + _TORCH_PASS_HOST[phase] * passes)
+
+
+def _our_batch_norm(conv: Conv, mode: Mode) -> Cost:
+    """Its device time is counted from the bytes that its steps move."""
+    passes = 8 + 3 * conv.adds if mode.is_training else 2 + conv.adds
+    megabytes = conv.pixels * conv.outputs * (4 if mode.precision == "tf32" else 2) * passes / 1e6
+    return Cost(megabytes * _MEGABYTE * _MARGIN, _OUR_BATCH_NORM_HOST[_phase(mode.is_training)])
 
 
 # LayerNorm and RMSNorm.

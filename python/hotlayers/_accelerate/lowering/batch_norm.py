@@ -1,6 +1,6 @@
 """What runs in place of a batch norm, its add and its activation, after any layer of torch's."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from hotlayers._accelerate.lowering import units
 from hotlayers._accelerate.lowering.choices import Choices
 from hotlayers._accelerate.lowering.epilogue import Add
 from hotlayers._accelerate.lowering.formats import convert
-from hotlayers._accelerate.lowering.norm_gate import is_small
 from hotlayers._accelerate.lowering.operands import is_plain
 from hotlayers._ops.activations import ActivationFunction
 from hotlayers._ops.batch_norm import uses_batch
@@ -20,23 +19,43 @@ from hotlayers._ops.native import needs_gradients
 from hotlayers._settings import settings
 
 _LAST, _CONTIGUOUS = torch.channels_last, torch.contiguous_format
+_UNSEEN: Any = object()
+
+
+class _Choice(NamedTuple):
+    """To run our kernels, on one kind of input."""
+
+    is_last: bool
+    is_trained: bool
+    facts: list[Any]
+    """All else that it rests on, such as the norm's options."""
 
 
 class BatchNorm:
-    """Chooses between our kernels and the modules' own code on each call."""
+    """Chooses between our kernels and the modules' own code, once for each kind of input."""
 
     def __init__(
         self, norm: Any, add: Add | None, relu: bool, activation: ActivationFunction | None
     ) -> None:
-        self._norm, self._add, self._relu, self._activation = norm, add, relu, activation
-        self._verdicts: Choices[bool] = Choices()
+        self.norm, self.adds, self.activates = norm, add is not None, relu or bool(activation)
+        self._add, self._relu, self._activation = add, relu, activation
+        self._choices: Choices[_Choice | None] = Choices()
 
     def run(self, value: Any, residual: Any = None) -> Any:
-        if not is_small(value) and (format := self._format_if_ours(value, residual)):
-            operands = (convert(each, _LAST) for each in (value, residual) if each is not None)
-            output = normalize_images(self._norm, self._relu, self._activation, *operands)
-            return convert(output, format)
-        value = units.run_norm(self._norm, value)  # The input can then be freed.
+        norm = self.norm
+        if devices.may_take(value) and is_plain(value):
+            kind = (value.shape, value.stride(), value.dtype, value.device, value.requires_grad)
+            key = (kind, norm.training, devices.switches("conv"))
+            choice = self._choices.get(key, _UNSEEN)
+            if choice is _UNSEEN or (choice and choice.facts != units.norm_facts(norm)):
+                choice = self._choices.keep(key, self._choose(value))
+            if choice and (not self.adds or _can_add(value, residual, choice.is_trained)):
+                if choice.is_last:
+                    return normalize_images(norm, self._relu, self._activation, value, residual)
+                operands = (convert(each, _LAST) for each in (value, residual) if each is not None)
+                output = normalize_images(norm, self._relu, self._activation, *operands)
+                return convert(output, _CONTIGUOUS)
+        value = units.run_norm(norm, value)  # The input can then be freed.
         return self.finish(value, residual)
 
     def finish(self, output: Any, residual: Any) -> Any:
@@ -47,8 +66,8 @@ class BatchNorm:
             return output.relu_() if type(output) is Tensor else torch.relu(output)
         return output if self._activation is None else self._activation(output)
 
-    def _format_if_ours(self, input: Any, residual: Any) -> torch.memory_format | None:
-        if not (devices.may_take(input) and is_plain(input) and input.dim() == 4):
+    def _choose(self, input: Tensor) -> _Choice | None:
+        if input.dim() != 4 or devices.lacks_cudnn(input):
             return None
         # Where the strides fit both formats or neither, torch's result has rules of its own.
         is_last = is_channels_last(input)
@@ -56,27 +75,19 @@ class BatchNorm:
             return None
         if input.is_contiguous(memory_format=_LAST) is not is_last:
             return None
-        norm = self._norm
+        norm = self.norm
         if isinstance(norm, torch.nn.SyncBatchNorm) or not units.fits_norm(norm, input):
             return None
         is_trained = needs_gradients((input, norm.weight, norm.bias))
-        if self._add is not None and not _can_add(input, residual, is_trained):
-            return None
         if not (settings.force or self._pays(input, is_trained or uses_batch(norm))):
             return None
         if not devices.runs_kernels(input.device):
             return None
-        return _LAST if is_last else _CONTIGUOUS
+        return _Choice(is_last, is_trained, units.norm_facts(norm))
 
     def _pays(self, input: Tensor, is_training: bool) -> bool:
-        key = (input.shape, input.dtype, is_training)
-        verdict = self._verdicts.get(key)
-        if verdict is None:
-            activates = self._relu or self._activation is not None
-            norm = rules.BatchNorm(input.numel(), input.shape[1], self._add is not None, activates)
-            verdict = rules.batch_norm_pays(norm, devices.precision_of(input.dtype), is_training)
-            self._verdicts.keep(key, verdict)
-        return verdict
+        norm = rules.BatchNorm(input.numel(), input.shape[1], self.adds, self.activates)
+        return rules.batch_norm_pays(norm, devices.precision_of(input.dtype), is_training)
 
 
 def _can_add(input: Tensor, residual: Any, is_trained: bool) -> bool:

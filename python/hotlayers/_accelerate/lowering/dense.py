@@ -1,7 +1,7 @@
 """What runs in place of a chain of dense convolutions with their batch norms."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +12,19 @@ from hotlayers._accelerate.lowering import units
 from hotlayers._accelerate.lowering.batch_norm import BatchNorm
 from hotlayers._accelerate.lowering.choices import Choices
 from hotlayers._accelerate.lowering.epilogue import Add, add_to_residual
-from hotlayers._accelerate.lowering.formats import Unsettled, convert, settled
+from hotlayers._accelerate.lowering.formats import (
+    Unsettled,
+    convert,
+    in_strides,
+    settled,
+    values_of,
+)
+from hotlayers._accelerate.lowering.members import Dense
 from hotlayers._accelerate.lowering.operands import is_plain
-from hotlayers._accelerate.lowering.regions import Dense, Region
+from hotlayers._accelerate.lowering.regions import Region
 from hotlayers._ops.batch_norm import uses_batch
 from hotlayers._ops.conv2d import torch_format
-from hotlayers._ops.conv_batch_norm import Unit
+from hotlayers._ops.conv_batch_norm import Unit, folded
 from hotlayers._ops.conv_chain import run_chain
 from hotlayers._ops.native import autocast_type, needs_gradients
 from hotlayers._settings import settings
@@ -25,17 +32,27 @@ from hotlayers._settings import settings
 _LAST, _CONTIGUOUS = torch.channels_last, torch.contiguous_format
 _UNSEEN: Any = object()
 
+_Step = Callable[[Tensor, Tensor | None], Tensor]
+"""It runs one or more units on an input and a residual, and gives a channels-last result."""
+
 
 class _Choice(NamedTuple):
     """To run a chain channels-last, on one kind of input."""
 
     is_fused: tuple[bool, ...]
     """For each of its units, and then for a shortcut's. The others run their own code."""
+    steps: list[_Step]
+    """The last one takes the residual."""
+    beside: list[_Step]
+    """The shortcut's step, if it has its own."""
+    converts: bool
+    """Our kernels read either format. torch's are given channels-last, for their speed."""
     facts: list[Any]
     """All else that it rests on, such as the modules' options."""
     shape: units.Shape
     dtype: torch.dtype
-    """Both are the output's."""
+    format: torch.memory_format
+    """These three are those of torch's own output, before any add."""
 
 
 class _Layer(NamedTuple):
@@ -43,9 +60,9 @@ class _Layer(NamedTuple):
     norm: BatchNorm
     """It follows the convolution where that is torch's, and may still be ours."""
 
-    def run_apart(self, input: Any) -> Any:
+    def run_apart(self, input: Any, residual: Any = None) -> Any:
         """The plan's guards rule out hooks, so a module's forward is all that its call does."""
-        return self.norm.run(self.unit.conv.forward(input))
+        return self.norm.run(self.unit.conv.forward(input), residual)
 
 
 def _layer(unit: Unit, add: Add | None = None) -> _Layer:
@@ -72,7 +89,7 @@ class Chain:
         """Where torch's code runs, this must cost less than the module calls that it skips."""
         values = input.values if type(input) is Unsettled else input
         if devices.may_take(values) and is_plain(values):
-            kind = (values.shape, values.dtype, values.is_contiguous(), values.requires_grad)
+            kind = (values.shape, values.stride(), values.dtype, values.requires_grad)
             key = (kind, values is input, self._last.norm.training, devices.switches("conv"))
             choice = self._choices.get(key, _UNSEEN)
             if choice is _UNSEEN or (choice and choice.facts != self._facts(values)):
@@ -105,7 +122,12 @@ class Chain:
             shape = shape if beside == shape else None
         if shape is None:
             return None
-        return _Choice(is_fused, self._facts(input), shape, cast or input.dtype)
+        dtype, count = cast or input.dtype, len(self._units)
+        steps = _steps(self._layers, is_fused, input, dtype)
+        side = _steps(self._beside, is_fused[count:], input, dtype)
+        converts = not is_fused[0] or (self._shortcut is not None and not is_fused[-1])
+        output = (shape, dtype, _format(given, self._units))
+        return _Choice(is_fused, steps, side, converts, self._facts(input), *output)
 
     def _ask_rules(self, given: Any, input: Tensor) -> tuple[bool, ...] | None:
         if input.numel() == 0 or not all(map(units.is_well_formed, self._all_units)):
@@ -122,6 +144,8 @@ class Chain:
         mode = mode._replace(is_frozen=is_training and not all(map(uses_batch, norms)))
         is_last = _format(given, self._units[:1]) is _LAST
         is_fused = self._region.choose(self._dense, input.shape, mode, card, is_last)
+        if is_fused is None and given is not input and not is_last:
+            return (False,) * len(self._all_units)  # Its region has gone channels-last already.
         return None if is_last and not any(is_fused or ()) else is_fused
 
     # Running.
@@ -138,28 +162,28 @@ class Chain:
     def _run_channels_last(self, choice: _Choice, input: Any, residual: Any) -> Any:
         if self._shortcut == "input":
             residual = input
-        format = _format(input, self._units)
-        if not self._can_add(choice, _values(input), residual):
-            output = _run_units(self._unfinished, choice.is_fused, _values(input))
-            output = _restrided(convert(output, format), format)
-            return self._end.norm.finish(output, settled(residual))
+        values, format = values_of(input), choice.format
+        if not self._can_add(choice, values, residual):
+            for step in _steps(self._unfinished, choice.is_fused, values, choice.dtype):
+                values = step(values, None)
+            return self._end.norm.finish(in_strides(values, format), settled(residual))
         if self._add is add_to_residual:  # A sum has the format of its first term.
             is_unit = isinstance(self._shortcut, Unit)
             format = _format(input, (self._shortcut,)) if is_unit else _format(residual, ())
-        made = _LAST if self._is_inner else format
-        if all(choice.is_fused):
-            shortcut = self._shortcut or _values(residual)
-            output = run_chain(self._units, _values(input), shortcut, self._add, made)
+        if self._shortcut is not None and torch.is_grad_enabled() and all(choice.is_fused):
+            # In one call, the shortcut's gradient joins the input's without a pass of its own.
+            output = run_chain(self._units, values, self._shortcut, None, _LAST)
         else:
-            output = self._run_mixed(choice.is_fused, _values(input), _values(residual), made)
-        output = _restrided(output, format)
-        return output if made is format else Unsettled(output)
+            output = self._run_steps(choice, values, values_of(residual))
+        if self._is_inner and format is _CONTIGUOUS:
+            return Unsettled(output)
+        return in_strides(output, format)
 
     def _can_add(self, choice: _Choice, input: Tensor, residual: Any) -> bool:
         """Otherwise the model's add may broadcast, promote, or give other strides."""
         if self._add is None or isinstance(self._shortcut, Unit):
             return True
-        residual = _values(residual)
+        residual = values_of(residual)
         return (
             is_plain(residual)
             and (residual.shape, residual.dtype) == (choice.shape, choice.dtype)
@@ -171,57 +195,43 @@ class Chain:
             )
         )
 
-    def _run_mixed(
-        self, is_fused: Sequence[bool], input: Tensor, residual: Any, format: torch.memory_format
-    ) -> Tensor:
-        """Our kernels read either format. torch's are given channels-last, for their speed."""
-        is_end_fused = is_fused[len(self._units) - 1]
-        if not is_fused[0] or (self._shortcut is not None and not is_fused[-1]):
+    def _run_steps(self, choice: _Choice, input: Tensor, residual: Any) -> Tensor:
+        if choice.converts:
             input = convert(input, _LAST)
-        if isinstance(self._shortcut, Unit):
-            residual = _run_units(self._beside, is_fused[-1:], input)
-        elif self._shortcut is not None:
-            residual = input
-        if is_end_fused:
-            return _run_units(self._layers, is_fused, input, residual, format)
-        output = self._last.conv.forward(_run_units(self._first, is_fused, input))
-        residual = None if residual is None else convert(residual, _LAST)
-        return convert(self._end.norm.run(output, residual), format)
+        if self._shortcut is not None:
+            residual = choice.beside[0](input, None) if choice.beside else input
+        if residual is not None and not choice.is_fused[len(self._units) - 1]:
+            residual = convert(residual, _LAST)
+        *first, last = choice.steps
+        for step in first:
+            input = step(input, None)
+        return last(input, residual)
 
 
-def _run_units(
-    chain: Sequence[_Layer],
-    is_fused: Sequence[bool],
-    input: Tensor,
-    residual: Tensor | None = None,
-    format: torch.memory_format = _LAST,
-) -> Tensor:
-    """The residual and the format are for a last unit that is fused."""
-    start = 0
-    for is_ours, run in itertools.groupby(is_fused[: len(chain)]):
-        part = chain[start : (start := start + len(list(run)))]
-        if is_ours and start == len(chain):
-            input = run_chain([each.unit for each in part], input, residual, None, format)
-        elif is_ours:
-            input = run_chain([each.unit for each in part], input, None, None, _LAST)
+def _steps(
+    layers: Sequence[_Layer], is_fused: Sequence[bool], input: Tensor, dtype: torch.dtype
+) -> list[_Step]:
+    steps: list[_Step] = []
+    for is_ours, run in itertools.groupby(zip(layers, is_fused, strict=False), lambda p: p[1]):
+        part = [layer for layer, _ in run]
+        if is_ours:
+            steps += _fused_steps([each.unit for each in part], input, dtype)
         else:
-            for layer in part:
-                input = layer.run_apart(input)
-    return input
+            steps += [each.run_apart for each in part]
+    return steps
 
 
-def _restrided(output: Tensor, format: torch.memory_format) -> Tensor:
-    """Images of one pixel are in both formats at once, but later layers go by their strides."""
-    return output.clone(memory_format=format) if output.shape[2:] == (1, 1) else output
-
-
-def _values(value: Any) -> Any:
-    return value.values if type(value) is Unsettled else value
+def _fused_steps(chain: Sequence[Unit], input: Tensor, dtype: torch.dtype) -> list[_Step]:
+    if not torch.is_grad_enabled():
+        steps = [step for unit in chain if (step := folded(unit, input, dtype))]
+        if len(steps) == len(chain):
+            return steps
+    return [lambda input, residual: run_chain(chain, input, residual, None, _LAST)]
 
 
 def _format(input: Any, convs: Sequence[Any]) -> torch.memory_format:
     """What torch would have, after these units."""
-    values = _values(input)
+    values = values_of(input)
     if convs and values.is_cuda and values.dtype is torch.float64:
         return _CONTIGUOUS
     weights = [unit.conv.weight for unit in convs]

@@ -1,20 +1,23 @@
 """Tells whether our kernels would compute what a Conv2d and its batch norm do."""
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from hotlayers._accelerate.lowering.operands import go_with, is_plain, stored
-from hotlayers._ops.batch_norm import group_of, uses_batch
+from hotlayers._ops.batch_norm import TENSOR_NAMES, group_of, tensors_of, uses_batch
 from hotlayers._ops.conv2d import output_extent
 from hotlayers._ops.conv_batch_norm import Unit
 
 Shape = tuple[int, ...]
 
+_SYNC = torch.nn.SyncBatchNorm
 _CONV_OPTIONS = operator.attrgetter("stride", "padding", "dilation", "groups", "padding_mode")
 _NORM_OPTIONS = operator.attrgetter("training", "track_running_stats", "eps")
 _KIND = operator.attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
@@ -23,14 +26,22 @@ _MOST_TAPS, _MOST_CHANNELS = 2**16, 2**19
 
 
 def facts_of(units: Sequence[Unit]) -> list[Any]:
-    """All that `output_shape` rests on, but for the input. It is far cheaper to compare."""
+    """All that a choice for these rests on, but for the input. It is far cheaper to compare."""
     facts: list[Any] = []
-    tensors: list[Any] = []
-    for conv, norm, *_ in units:
-        facts += _CONV_OPTIONS(conv), _NORM_OPTIONS(norm)
-        tensors += (*conv._parameters.values(), *conv._buffers.values())
-        tensors += (*norm._parameters.values(), *norm._buffers.values())
-    return facts + [each if each is None else _KIND(each) for each in tensors]
+    for unit in units:
+        conv: Any = unit.conv
+        facts += _CONV_OPTIONS(conv), norm_facts(unit.norm)
+        for each in (conv._parameters | conv._buffers).values():
+            facts.append(each if each is None else (_KIND(each), each.stride()))
+    return facts
+
+
+def norm_facts(norm: Any) -> list[Any]:
+    """All that `fits_norm` rests on, but for the input."""
+    facts: list[Any] = [_NORM_OPTIONS(norm)]
+    for each in (norm._parameters | norm._buffers).values():
+        facts.append(each if each is None else _KIND(each))
+    return facts
 
 
 def output_shape(unit: Unit, shape: Shape, input: Tensor, cast: torch.dtype | None) -> Shape | None:
@@ -55,8 +66,21 @@ def output_shape(unit: Unit, shape: Shape, input: Tensor, cast: torch.dtype | No
 def run_norm(norm: Any, input: Any) -> Any:
     """The batch norm alone, without the dropout and the activation that timm's class adds.
 
-    An input that is no batch of images goes to the class's own forward, which raises for it.
+    The usual calls skip the forward's slow look-ups, which repays the time of our choice. An
+    input that is no batch of images goes to the class's own forward, which raises for it.
     """
+    if type(input) is Tensor and input.dim() == 4 and norm.momentum is not None:
+        try:
+            weight, bias, mean, variance, count = tensors_of(norm)
+        except KeyError:
+            mean = count = None
+        is_training = norm.training
+        is_counted = is_training and count is not None and norm.track_running_stats
+        if mean is not None and (not is_training or (is_counted and not isinstance(norm, _SYNC))):
+            if is_training:
+                count.add_(1)
+            options = (is_training, norm.momentum, norm.eps)
+            return functional.batch_norm(input, mean, variance, weight, bias, *options)
     if norm._modules and isinstance(norm, torch.nn.BatchNorm2d) and input.ndim == 4:
         return torch.nn.BatchNorm2d.forward(norm, input)
     return norm.forward(input)
@@ -111,14 +135,18 @@ def pair(option: Any) -> tuple[Any, ...]:
     return values * 2 if len(values) == 1 else values
 
 
+def shrink_of(stride: Any) -> int:
+    """The product of the strides, or 1 if they are of no form that we know."""
+    return int(math.prod(pair(stride))) if _is_pair(stride, least=1) else 1
+
+
 def _is_pair(option: Any, least: int) -> bool:
     values = pair(option)
     return len(values) == 2 and all(type(each) is int and each >= least for each in values)
 
 
 def _is_well_formed_norm(norm: Any, channels: int) -> bool:
-    names = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
-    weight, bias, mean, variance, count = (_registered(norm, name) for name in names)
+    weight, bias, mean, variance, count = (_registered(norm, name) for name in TENSOR_NAMES)
     vectors = [each for each in (weight, bias, mean, variance) if each is not None]
     if not all(is_plain(each) and each.shape == (channels,) for each in vectors):
         return False

@@ -4,7 +4,7 @@ from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from hotlayers._accelerate.inspection import interference
-from hotlayers._accelerate.patterns import batch_norm, dense, sparse
+from hotlayers._accelerate.patterns import batch_norm, carriers, dense, sparse
 from hotlayers._accelerate.patterns.batch_norm import BATCH_NORM
 from hotlayers._accelerate.patterns.norm import NORMS, Norms
 from hotlayers._accelerate.patterns.unit import NO_NORM, RETURNED, Match, guard_functions
@@ -52,6 +52,7 @@ class Fusion:
         if not patched:
             norms.rewrite(tracer)
             self.fused |= batch_norm.fuse_all(tracer)
+            carriers.lower_regions(graph)
         if self.fused:
             if tracer.arity and not any(
                 isinstance(each, sparse.CONVOLUTION) for each in self.fused

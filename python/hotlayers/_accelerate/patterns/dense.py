@@ -8,8 +8,7 @@ from torch.nn.utils import parametrize
 
 from hotlayers._accelerate import devices
 from hotlayers._accelerate.inspection import class_of
-from hotlayers._accelerate.lowering.dense import Chain
-from hotlayers._accelerate.lowering.regions import Dense, Link, Region
+from hotlayers._accelerate.lowering.members import Dense
 from hotlayers._accelerate.patterns.activations import with_activation
 from hotlayers._accelerate.patterns.nodes import can_join, only_user, replace
 from hotlayers._accelerate.patterns.unit import RELUS, Match, match
@@ -51,24 +50,6 @@ def join(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if _is_dense(node):
             _lengthen(node)
-    _lower(list(filter(_is_dense, graph.nodes)))
-
-
-def _lower(nodes: list[fx.Node]) -> None:
-    links = [
-        Link(node.meta["chain"], user.meta["chain"], is_residual=place > 0)
-        for node in nodes
-        if all(map(_is_dense, node.users))
-        for user in node.users
-        for place, argument in enumerate(user.args)
-        if argument is node
-    ]
-    regions: dict[Dense, Region] = {}
-    for node in nodes:
-        if (chain := node.meta["chain"]) not in regions:
-            region = Region(chain, links)
-            regions |= dict.fromkeys(region.chains, region)
-        node.target = Chain(chain, regions[chain]).run
 
 
 def _is_dense(node: fx.Node) -> bool:
