@@ -9,7 +9,7 @@ from conv_oracle import assert_all_close, random_images
 from torch import nn
 
 from hotlayers import accelerate, spconv
-from hotlayers._accelerate.lowering import batch_norm
+from hotlayers._accelerate.lowering import batch_norm, formats
 
 
 def outcomes(model, **options):
@@ -31,6 +31,13 @@ def unfused_norms_in(model, x):
         batch_norm, "normalize_images", wraps=batch_norm.normalize_images
     ) as ours:
         return torch_norms_in(model, x) + ours.call_count
+
+
+def returns_to_nchw(model, *args):
+    """How often a call gives a tensor torch's format again."""
+    with mock.patch.object(formats, "convert", wraps=formats.convert) as convert:
+        model(*args)
+    return sum(call.args[1] is torch.contiguous_format for call in convert.call_args_list)
 
 
 def assert_alike(model, plain, x):

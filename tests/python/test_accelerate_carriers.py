@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from accelerate_oracle import returns_to_nchw
 from outcomes import assert_same_outcome, outcome_of
 from torch import nn
 from torch.nn import functional
@@ -108,13 +109,6 @@ def assert_alike(model, plain, *args):
     assert_same_outcome(outcome(model), outcome(plain))
 
 
-def returns_to_nchw(model, *args):
-    """How often a call gives a tensor torch's format again."""
-    with mock.patch.object(formats, "convert", wraps=formats.convert) as convert:
-        model(*args)
-    return sum(call.args[1] is torch.contiguous_format for call in convert.call_args_list)
-
-
 @pytest.mark.parametrize("name", CARRIED)
 def test_a_model_returns_to_its_format_once(name):
     assert returns_to_nchw(pair(CARRIED[name])[0], images(), images()) == 1
@@ -185,6 +179,16 @@ def test_a_convolution_that_changes(change):
     assert_alike(model, plain, images(), images())
 
 
+def test_a_convolution_with_a_wrong_weight_raises_its_own_error(shipped_rules, monkeypatch):
+    monkeypatch.setattr(devices, "may_take", torch.is_tensor)
+    monkeypatch.setattr(devices, "card_of", lambda device: rules.Card(True, 132))
+    monkeypatch.setattr(rules, "choose_convs", lambda convs, *_: [1] * len(convs))
+    model, plain = pair(CARRIED["a convolution alone"])
+    for each in (model, plain):
+        each.conv.weight = nn.Parameter(each.conv.weight[0, 0, 0])
+    assert_alike(model, plain, images(), images())
+
+
 def test_a_channels_last_kernel_may_refuse(monkeypatch):
     def resize(x, *args, function=torch._C._nn.upsample_nearest2d):
         if x.stride(1) == 1:
@@ -210,16 +214,19 @@ def test_the_format_changes_before_a_last_resize():
     assert [call.args[0].shape for call in convert.call_args_list] == [x.shape]
 
 
-@pytest.mark.parametrize(("training", "regions"), [(False, [2]), (True, [1, 1])])
-def test_a_float32_depthwise_layer_trains_in_torchs_format(
-    shipped_rules, monkeypatch, training, regions
+@pytest.mark.parametrize(
+    ("side", "training", "regions"), [(7, False, [2]), (5, True, [2]), (7, True, [1, 1])]
+)
+def test_a_wide_depthwise_window_trains_float32_in_torchs_format(
+    shipped_rules, monkeypatch, side, training, regions
 ):
-    asked = []
+    asked, model = [], Around(CARRIED["a depthwise layer"])
+    model.depthwise[0] = nn.Conv2d(8, 8, side, padding="same", groups=8)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     monkeypatch.setattr(devices, "may_take", torch.is_tensor)
     monkeypatch.setattr(devices, "card_of", lambda device: rules.Card(True, 132))
     monkeypatch.setattr(rules, "choose_convs", lambda convs, *_: asked.append(len(convs)) or [1, 1])
-    model = accelerate(Around(CARRIED["a depthwise layer"]).train(training))
+    model = accelerate(model.train(training))
     with torch.set_grad_enabled(training):
         assert returns_to_nchw(model, x := images().float(), x) == len(regions)
     assert asked == regions

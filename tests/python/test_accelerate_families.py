@@ -2,10 +2,11 @@
 
 import copy
 import pickle
+from collections import OrderedDict
 
 import pytest
 import torch
-from accelerate_oracle import outcomes, unfused_norms_in
+from accelerate_oracle import outcomes, returns_to_nchw, unfused_norms_in
 from comparison import assert_all_close
 from outcomes import assert_same_outcome, our_operators, outcome_of
 from torch import nn
@@ -94,6 +95,82 @@ def test_timms_batch_norms(name, training):
     grouped = sum("it has groups" in each for each in report)
     assert unfused_norms_in(model, images()) == grouped < unfused_norms_in(plain, images())
     assert sum(each.startswith("replaced by our batch norm") for each in report) == grouped
+
+
+def mobile_blocks():
+    from torchvision.models.efficientnet import MBConv, MBConvConfig
+
+    blocks = (MBConv(MBConvConfig(2, 3, 1, 8, 8, 1), 0.5, nn.BatchNorm2d) for _ in range(2))
+    return nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), *blocks).double()
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "build",
+    [
+        mobile_blocks,
+        lambda: from_timm("test_efficientnet", drop_path_rate=0.5, pad_type="same"),
+        lambda: from_timm("regnety_002"),
+    ],
+)
+def test_a_whole_model_stays_channels_last(build, training):
+    model, plain, _ = pair(build().train(training))
+    x = torch.randn(3, 3, 64, 64, dtype=torch.float64, requires_grad=True)
+    assert_alike(model, plain, x)
+    assert returns_to_nchw(model, x) <= 1
+
+
+def layer_getter():
+    from torchvision.models._utils import IntermediateLayerGetter
+
+    units = [nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)) for _ in range(4)]
+    return IntermediateLayerGetter(nn.Sequential(*units), {"1": "aux", "3": "out"}).double()
+
+
+class Renames(nn.Sequential):
+    def forward(self, x):
+        self[0].return_layers["2"] = "new"
+        return self[0](x)
+
+
+def rename_in_a_hook(getter):
+    names = getter.return_layers
+    getter["0"].register_forward_hook(lambda *_: names.update({"2": "new"}))
+    return getter
+
+
+@pytest.mark.parametrize("before", [lambda getter: getter, Renames, rename_in_a_hook])
+@pytest.mark.parametrize("after", [dict, dict.popitem])
+def test_torchvisions_layer_getter(before, after):
+    results = []
+    for change in (hotlayers.accelerate, hotlayers.revert):
+        torch.manual_seed(0)
+        model = change(before(getter := layer_getter()))
+        after(getter.return_layers)
+        results.append(model(images()))
+    assert [(type(each), list(each)) for each in results] == [(OrderedDict, list(results[1]))] * 2
+    torch.testing.assert_close(*results, check_stride=True)
+
+
+def test_a_layer_getter_converts_only_its_outputs():
+    assert returns_to_nchw(hotlayers.accelerate(layer_getter()), images()) == 2
+
+
+def test_a_module_that_lists_its_children_in_its_own_way():
+    class Reverses(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)
+
+        def forward(self, x):
+            for child in self.children():
+                x = child(x)
+            return x
+
+    model, plain, report = pair(Reverses().double())
+    assert report == ["fused with batch norm"]
+    Reverses.named_children = lambda self: reversed(self._modules.items())
+    assert_alike(model, plain, images())
 
 
 def conv_norm_act(**options):

@@ -182,11 +182,13 @@ _LEAST_GAIN = {"nhwc": 1.05, "nchw": 1.1}
 """The key is the model's own format. NCHW needs more, as the cost of leaving it is less certain."""
 
 
-def suits_channels_last(inputs: int, outputs: int, groups: int, is_wide_training: bool) -> bool:
-    """cuDNN's depthwise kernels are slow for odd channels, and for a float32 weight's gradient."""
+def suits_channels_last(
+    inputs: int, outputs: int, groups: int, side: int, is_wide_training: bool
+) -> bool:
+    """cuDNN's depthwise kernels were timed for these. A larger float32 window trains slowly."""
     if groups == 1 or groups != inputs:
         return True
-    return inputs == outputs and inputs % 8 == 0 and not is_wide_training
+    return inputs == outputs and inputs % 8 == 0 and (side <= 5 or not is_wide_training)
 
 
 def choose_convs(
@@ -300,7 +302,7 @@ def _torch_conv(conv: Conv, mode: Mode, format: str) -> Cost:
     # In float16, torch has cuDNN's kernels for NCHW too.
     weights = _DEPTHWISE_WEIGHTS[phase, "nhwc" if mode.precision == "float16" else format]
     device = sum(weight * term for weight, term in zip(weights, terms, strict=True))
-    return Cost(device * (2 if format == "nhwc" and mode.precision == "tf32" else 1), host)
+    return Cost(device * (1.5 if format == "nhwc" and mode.precision == "tf32" else 1), host)
 
 
 def _our_conv(conv: Conv, mode: Mode, card: Card) -> Cost:

@@ -15,7 +15,7 @@ from hotlayers._accelerate.lowering.members import (
     connected,
     lasting_links,
 )
-from hotlayers._accelerate.lowering.units import is_well_formed, shrink_of
+from hotlayers._accelerate.lowering.units import is_well_formed, pair, shrink_of
 from hotlayers._ops.conv_batch_norm import Unit
 
 _SIZES_PER_OCTAVE = 4
@@ -168,9 +168,8 @@ class Region:
 
 
 def is_carried(conv: torch.nn.Conv2d, is_wide_training: bool) -> bool:
-    return rules.suits_channels_last(
-        conv.in_channels, conv.out_channels, conv.groups, is_wide_training
-    )
+    channels, side = (conv.in_channels, conv.out_channels, conv.groups), max(pair(conv.kernel_size))
+    return rules.suits_channels_last(*channels, side, is_wide_training)
 
 
 def _is_conv(conv: torch.nn.Conv2d) -> bool:

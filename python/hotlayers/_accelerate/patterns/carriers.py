@@ -25,6 +25,7 @@ from hotlayers._accelerate.lowering.regions import Region
 from hotlayers._accelerate.lowering.units import pair, shrink_of
 from hotlayers._accelerate.patterns.nodes import only_user
 from hotlayers._accelerate.patterns.unit import RELUS
+from hotlayers._accelerate.trace import known
 from hotlayers._accelerate.trace.effects import is_one_of
 
 # Nothing that draws a number for each element belongs here: its draws follow the memory's order.
@@ -133,7 +134,8 @@ def _pointwise_at(node: fx.Node) -> _Found | None:
     """A result may get a copy in torch's format, so no other step may hold what it changes."""
     first = node.args[0]
     is_alone = isinstance(first, fx.Node) and only_user(first) is node
-    if is_one_of(node, _ACTIVATIONS) or (is_alone and is_one_of(node, _MAY_BE_IN_PLACE)):
+    may_return_it = is_one_of(node, _MAY_BE_IN_PLACE) or known.STOCHASTIC_DEPTH.matches(node.target)
+    if is_one_of(node, _ACTIVATIONS) or (is_alone and may_return_it):
         return _unary(node, Carrier("pointwise"))
     is_in_place = is_alone and is_one_of(node, _ARITHMETIC_IN_PLACE)
     if (is_in_place or is_one_of(node, _ARITHMETIC)) and len(node.args) == 2 and not node.kwargs:
@@ -144,7 +146,10 @@ def _pointwise_at(node: fx.Node) -> _Found | None:
 
 def _window_at(node: fx.Node) -> _Found | None:
     module = node.meta.get("module")
-    if is_one_of(node, (nn.Conv2d,)):
+    is_same = (
+        module is not None and "obstacle" not in node.meta and known.is_same_convolution(module)
+    )
+    if is_same or is_one_of(node, (nn.Conv2d,)):
         accepts = functools.partial(carriers.conv_accepts, module)
         return _unary(node, Carrier("conv", layer=module), accepts)
     if is_one_of(node, _RESIZES):

@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from hotlayers._accelerate.inspection import STATE, class_member, class_of, is_library
+from hotlayers._accelerate.trace import known
 from hotlayers._accelerate.trace.bytecode import assigned_names, read_globals
 
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
@@ -44,7 +45,8 @@ def is_among(value: object, values: Iterable[object]) -> bool:
 def is_known_function(function: object) -> bool:
     """It may change the tensors that it is given, but no module and no global."""
     if inspect.isfunction(function):  # A wrapper may take a function's name, but not its globals.
-        return function.__globals__.get("__name__") in _TORCH_HOMES
+        is_torchs = function.__globals__.get("__name__") in _TORCH_HOMES
+        return is_torchs or known.STOCHASTIC_DEPTH.matches(function)
     if inspect.isbuiltin(function) and str(function.__module__).split(".")[0] in ("torch", "math"):
         return True
     return is_among(function, (*_PURE_BUILTINS, *_OTHER_BUILTINS))
@@ -54,7 +56,9 @@ def is_known_layer(module: nn.Module) -> bool:
     """The same for a module, as long as it has no hooks or patches."""
     kind = class_of(module)
     is_layer = kind.__module__.startswith(("torch.nn.modules.", "hotlayers."))
-    return is_layer and is_library(kind) and not module._modules
+    return (
+        (is_layer and is_library(kind)) or known.is_same_convolution(module)
+    ) and not module._modules
 
 
 def is_one_of(node: fx.Node, kinds: tuple[Any, ...]) -> bool:

@@ -10,28 +10,19 @@ from torch import nn
 
 from hotlayers._accelerate.inspection import class_member, class_of, is_patched
 from hotlayers._accelerate.lowering.units import run_norm
+from hotlayers._accelerate.trace.known import NORM_ACT
 
 if TYPE_CHECKING:
     from hotlayers._accelerate.trace.tracer import Tracer
 
-_HOME, _NAME = "timm.layers.norm_act", "BatchNormAct2d"
 _CHILDREN = ("drop", "act")
-_NAMES_READ = {
-    *("_assert", "ndim", "F", "batch_norm", "weight", "bias", "eps", "momentum", "training"),
-    *("track_running_stats", "running_mean", "running_var", "num_batches_tracked", "add_", "float"),
-    *_CHILDREN,
-}
-"""A version of its forward that reads other names computes something else."""
 
 
 def is_norm_act(module: nn.Module) -> bool:
     kind = class_of(module)
-    if (kind.__module__, kind.__qualname__) != (_HOME, _NAME):
-        return False
-    forward = class_member(kind, "forward")
     return (
-        getattr(forward, "__globals__", {}).get("__name__") == _HOME
-        and set(forward.__code__.co_names) == _NAMES_READ
+        (kind.__module__, kind.__qualname__) == (NORM_ACT.home, "BatchNormAct2d")
+        and NORM_ACT.matches(class_member(kind, "forward"))
         and all(module._modules.get(name) is not None for name in _CHILDREN)
         and not is_patched(nn.BatchNorm2d, "forward")
     )

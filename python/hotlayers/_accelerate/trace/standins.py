@@ -96,7 +96,12 @@ def _implicit_arguments(frame: types.FrameType) -> list[object]:
 
 def is_container_method(tracer: "Tracer", module: object, name: str) -> bool:
     """It is the container's own, so that its result follows from the children alone."""
-    if not isinstance(module, CONTAINERS) or module in tracer.exposed:
+    if not isinstance(module, nn.Module) or module in tracer.exposed:
+        return False
+    if name == "children":  # Any module has these, and lists them by `named_children`.
+        if tracer.guards.member(module, "named_children") is not nn.Module.named_children:
+            return False
+    elif not isinstance(module, CONTAINERS):
         return False
     method = tracer.guards.member(module, name)
     is_own = is_among(method, (getattr(each, name, None) for each in CONTAINERS))

@@ -28,6 +28,7 @@ import inspect
 import operator
 import os
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -36,7 +37,7 @@ from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from hotlayers._accelerate.inspection import interference
-from hotlayers._accelerate.trace import bytecode, effects, norm_act, sparse
+from hotlayers._accelerate.trace import bytecode, effects, known, norm_act, sparse
 from hotlayers._accelerate.trace.effects import is_among
 from hotlayers._accelerate.trace.guards import Guards
 from hotlayers._accelerate.trace.reads import Reader
@@ -214,12 +215,32 @@ class Tracer:
 
     def _run_forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         forward = self.guards.member(module, "forward")
+        if known.LAYER_GETTER.matches(forward) and len(args) == 1 and not kwargs:
+            self.guards.code(forward)
+            return self._get_layers(module, *args)
         if not sparse.is_sequential(module):
             return self.run(forward, (Standin(self, module), *args), kwargs)
         (result,) = *args, *kwargs.values()
         self.guards.code(forward)
         for child in contents(Standin(self, module), "__iter__"):
             result = sparse.call_in_sequence(self, child, result)
+        return result
+
+    def _get_layers(self, module: nn.Module, value: Any) -> Value:
+        """What the forward of torchvision's IntermediateLayerGetter does."""
+        names, outputs = self.guards.entry(vars(module), "return_layers"), []
+        if type(names) is not dict or not is_constant((*names, *names.values())):
+            raise UnprovableError("has return_layers that are no dict of names")
+        if any(node.meta.get("origin") is names for node in self.graph.nodes):
+            raise UnprovableError("reads return_layers, which its caller might change")
+        self.guards.require("{} == {}", names, dict(names))
+        for name, child in contents(Standin(self, module), "items").items():
+            value = self.call_module(child, (value,), {})
+            if self.has_unseen_code:
+                raise UnprovableError("reads return_layers, which code that it calls might change")
+            outputs += [(names[name], value)] if name in names else []
+        result = self.record(OrderedDict, tuple(outputs))
+        result._node.meta.update(is_object=True, is_present=True)
         return result
 
     # Calls.
@@ -229,6 +250,10 @@ class Tracer:
         has_value = any(isinstance(each, Value) for each in given)
         if is_among(function, _FRAME_BUILTINS):
             raise UnprovableError(f"calls {function.__name__}()")
+        if (
+            function is torch._jit_internal.is_scripting and not given
+        ):  # TorchScript never runs a plan.
+            return False
         if is_among(function, (getattr, hasattr)) and type(args[0]) is Standin:
             if type(args[1]) is str:
                 read = self.reader.attribute if function is getattr else self.reader.has_attribute
