@@ -483,9 +483,12 @@ def test_no_format_changes_for_a_norm_alone(asked):
     assert asked == []
 
 
-def test_processes_that_share_a_norm_all_run_torchs(asked):
+def test_processes_that_share_a_norm_all_run_torchs(asked, monkeypatch):
     model, _ = pair(nn.SyncBatchNorm.convert_sync_batchnorm(block(nn.SiLU())))
     assert torch_norms_in(model, images()) == 1
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    with pytest.raises(ValueError, match="GPU"):  # Its own forward refuses the CPU.
+        model(images())
 
 
 class Residual(nn.Module):
@@ -529,7 +532,7 @@ def test_the_rule(training):
 
     assert pays(2**27)
     assert pays(2**27, precision="float32")
-    assert pays(2**12) != training  # In inference, our one call costs the host less.
+    assert pays(2**12) != training  # In bfloat16 inference, our one call costs the host less.
     assert not pays(2**27, channels=58)
     assert not pays(2**27, precision="float64")
     assert not pays(2**27, precision="float32", activates=False)

@@ -37,7 +37,7 @@ class Around(nn.Module):
         self.squeeze, self.merge, self.norm = nn.Conv2d(8, 8, 1), unit(16), nn.BatchNorm2d(8)
         self.max, self.average = nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2)
         self.padded, self.whole = nn.AvgPool2d(3, 1, 1), nn.AdaptiveAvgPool2d(1)
-        self.gate, self.dropout = nn.Hardsigmoid(inplace=True), nn.Dropout()
+        self.dilated, self.dropout = nn.Conv2d(8, 8, 2, dilation=2, groups=8), nn.Dropout()
 
     def forward(self, x, other):
         return self.last(self.step(self, self.first(x), other))
@@ -86,7 +86,8 @@ OTHERS = {
     "indices": lambda m, y, other: functional.max_pool2d(y, 2, return_indices=True)[0],
     "a change of a tensor in use": changes_a_tensor_in_use,
     "an add to a tensor in use": adds_to_a_tensor_in_use,
-    "an add to another tensor": lambda m, y, other: (other * 1).add_(y).view(3, 8, 6, 5),
+    "an add to another tensor": lambda m, y, other: m.max(other.add_(y)),
+    "a given result": lambda m, y, other: m.max(torch.tanh(y, out=other.detach())) * 2,
     "a result as an option": lambda m, y, other: functional.leaky_relu(y * 1, y),
     "a wrong size": lambda m, y, other: functional.max_pool2d(y, 9),
 }
@@ -101,12 +102,16 @@ def images(device="cpu"):
     return torch.randn(3, 8, 5, 6, dtype=torch.float64, device=device, requires_grad=True)
 
 
-def assert_alike(model, plain, *args):
+def assert_alike(model, plain, x, other):
     def outcome(each):
         torch.manual_seed(0)
-        return outcome_of(each, *args)
+        return outcome_of(
+            each, x, given := other if type(other) is Marked else copy.deepcopy(other)
+        ), given
 
-    assert_same_outcome(outcome(model), outcome(plain))
+    (ours, ours_given), (theirs, theirs_given) = outcome(model), outcome(plain)
+    assert_same_outcome(ours, theirs)
+    torch.testing.assert_close(ours_given, theirs_given)
 
 
 @pytest.mark.parametrize("name", CARRIED)
@@ -118,9 +123,9 @@ def test_a_model_returns_to_its_format_once(name):
 @pytest.mark.parametrize("name", CARRIED | OTHERS)
 def test_a_step_gives_what_it_did(device, name, has_end):
     model, plain = pair((CARRIED | OTHERS)[name], device, has_end=has_end)
-    assert_alike(model, plain, images(device), images(device))
+    assert_alike(model, plain, images(device), images(device).detach())
     with torch.no_grad():
-        assert_alike(model.eval(), plain.eval(), images(device), images(device))
+        assert_alike(model.eval(), plain.eval(), images(device), images(device).detach())
 
 
 class Marked(torch.Tensor):
@@ -129,7 +134,7 @@ class Marked(torch.Tensor):
         """It looks at the strides of the tensors that it meets."""
         with torch._C.DisableTorchFunctionSubclass():
             result = function(*args, **(kwargs or {}))
-            if function.__name__ == "detach":
+            if function.__name__ in ("detach", "batch_norm"):
                 return result.as_subclass(cls)
             is_seen = function.__name__ in ("conv2d", "mul")
             return result + args[0].is_contiguous() if is_seen else result
@@ -139,7 +144,9 @@ class Marked(torch.Tensor):
     "step",
     [
         lambda m, y, other: m.max(y * other),
-        lambda m, y, other: m.max(other + y),
+        lambda m, y, other: other + y,
+        lambda m, y, other: (other * m.whole(y)).tanh(),
+        lambda m, y, other: (other + y).tanh(),
         lambda m, y, other: m.max(m.norm(y) + other),
         lambda m, y, other: m.max(torch.cat((other, y))),
     ],
@@ -152,6 +159,8 @@ class Marked(torch.Tensor):
         lambda x: x.mT.contiguous().mT,
         lambda x: x[:, :, :1, :1].clone(memory_format=LAST),
         lambda x: x[0],
+        lambda x: x[0].mT.contiguous().mT,
+        lambda x: x[:, None, :, :1, :1].clone(memory_format=torch.channels_last_3d),
         lambda x: x.expand(2, *x.shape).contiguous(),
         lambda x: x.as_subclass(Marked),
         lambda x: 2,
@@ -179,6 +188,13 @@ def test_a_convolution_that_changes(change):
     assert_alike(model, plain, images(), images())
 
 
+def test_a_subclass_in_a_norm_sees_torchs_strides():
+    model, plain = pair(lambda m, y, other: m.norm(y) * 2, has_end=False)
+    for each in (model, plain):
+        each.norm.bias = nn.Parameter(each.norm.bias.as_subclass(Marked))
+    assert_alike(model, plain, images(), images())
+
+
 def test_a_convolution_with_a_wrong_weight_raises_its_own_error(shipped_rules, monkeypatch):
     monkeypatch.setattr(devices, "may_take", torch.is_tensor)
     monkeypatch.setattr(devices, "card_of", lambda device: rules.Card(True, 132))
@@ -201,10 +217,33 @@ def test_a_channels_last_kernel_may_refuse(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "step", [lambda m, y, other: m.padded(y), lambda m, y, other: functional.avg_pool2d(y, 3, 1, 1)]
+    "step",
+    [
+        lambda m, y, other: m.padded(y),
+        lambda m, y, other: functional.avg_pool2d(y, 3, 1, 1),
+        lambda m, y, other: functional.interpolate(y, scale_factor=2, mode="bicubic"),
+        lambda m, y, other: m.dilated(y),
+        lambda m, y, other: y * y.mean(1, keepdim=True),
+    ],
 )
-def test_a_padded_average_runs_in_torchs_format(step):
+def test_a_step_that_is_wrong_or_slow_in_channels_last_gets_torchs_format(step):
     assert returns_to_nchw(pair(step)[0], images(), images()) == 2
+
+
+def test_a_resize_of_one_pixel_gets_its_gradient_in_channels_last(device, monkeypatch):
+    def step(m, y, other):
+        return functional.interpolate(m.whole(y), size=(4, 4), mode="bilinear")
+
+    monkeypatch.setattr(rules, "LEAST_RESIZED_ELEMENTS", 1)
+    torch.use_deterministic_algorithms(False)  # On a GPU, torch would take other steps.
+    (model, plain), x, strides = pair(step, device, has_end=False), images(device), []
+    assert_alike(model, plain, x, 0)
+    output = model(x, x)
+    output.grad_fn.register_hook(lambda _, gradients: strides.append(gradients[0].stride(1)))
+    for shape in [(), (2,)]:
+        gradient = output.new_ones(*shape, *output.shape)
+        torch.autograd.grad(output, x, gradient, retain_graph=True, is_grads_batched=bool(shape))
+    assert strides[0] == 1
 
 
 def test_the_format_changes_before_a_last_resize():

@@ -13,6 +13,7 @@ from torch import nn
 import hotlayers
 from hotlayers import accelerate
 from hotlayers._accelerate import devices, rules
+from hotlayers._accelerate.lowering import dense
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
 FORMATS = st.sampled_from([torch.contiguous_format, torch.channels_last])
@@ -109,6 +110,18 @@ def test_the_choice_is_followed_and_kept(chooser, monkeypatch):
     assert fused_count(model, x) == 7
 
 
+@pytest.mark.parametrize("kind", [Bottleneck, ShortcutFirst, Broadcasts])
+def test_an_input_that_stays_torchs_skips_the_choices(chooser, monkeypatch, kind):
+    chooser(lambda convs, *_: (True,) * len(convs) if convs[0].images > 2 else None)
+    plain = nn.Sequential(kind(3, 6, 2, groups=2), kind(6, 6), nn.MaxPool2d(2))
+    model, small = accelerate(copy.deepcopy(plain)), torch.randn(2, 3, 8, 8, requires_grad=True)
+    assert_same_outcome(outcome_of(model, small), outcome_of(plain, small), is_exact=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(dense, "is_plain", None)  # A chain that chose would call it.
+        assert_same_outcome(outcome_of(model, small), outcome_of(plain, small), is_exact=True)
+    assert [fused_count(model, torch.randn(3, 3, 8, 8)) for _ in range(2)] == [6, 6]
+
+
 def test_a_new_memory_format_is_chosen_anew(chooser):
     chooser(lambda convs, mode, card, is_last, _: None if is_last else (True,) * len(convs))
     model = accelerate(nn.Sequential(Bottleneck(6, 6), Bottleneck(6, 6)))
@@ -203,6 +216,7 @@ CHANGES = {
     "reflection": on(1, 0, padding_mode="reflect"),
     "reflection, which ignores a new padding": on(1, 0, padding_mode="reflect", padding=(2, 2)),
     "a smaller kernel": on(1, 0, weight=lambda m: nn.Parameter(m.weight[..., :1]), padding=(1, 0)),
+    "a channels-last weight": lambda model: model.body[1][0].to(memory_format=torch.channels_last),
     "groups": on(1, 0, groups=2),
     "pruned": prune,
     "other inputs": on(2, 0, weight=lambda m: nn.Parameter(m.weight[:, :3])),

@@ -252,6 +252,20 @@ def test_the_lstm_still_flattens_its_weights_for_cudnn():
     assert type(accelerate(nn.LSTM(2, 2))).flatten_parameters is nn.LSTM.flatten_parameters
 
 
+def test_a_small_layer_norm_calls_what_torchs_would(shipped_rules, monkeypatch):
+    class Records(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            called.append(function)
+            return function(*args, **(kwargs or {}))
+
+    (model, plain), x, called = pair("LayerNorm"), sequences(), []
+    with Records():
+        model(x)
+    assert nn.functional.layer_norm in called
+    monkeypatch.setattr(nn.functional, "layer_norm", lambda x, *_: x * 3)
+    assert torch.equal(model(x), plain(x))
+
+
 @each_kind
 def test_a_class_that_is_patched_later(kind, monkeypatch):
     (model, plain), x = pair(kind), sequences()

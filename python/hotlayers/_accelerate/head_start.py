@@ -14,6 +14,8 @@ import torch
 from torch import fx
 
 from hotlayers._accelerate import devices
+from hotlayers._accelerate.lowering.choices import taken
+from hotlayers._accelerate.lowering.formats import Unsettled, settled
 from hotlayers._accelerate.lowering.members import Dense
 from hotlayers._accelerate.lowering.sparse import find_map
 from hotlayers._accelerate.patterns import activations
@@ -40,6 +42,8 @@ def with_head_start(graph: fx.Graph, holds: Test) -> Test:
         return holds
     start = _HeadStart(first.target, is_harmless, holds)
     first.target = start.finish
+    if "plain" in first.meta:
+        first.meta["plain"] = (first.op, lambda input: settled(start.finish(input)))
     return start.holds
 
 
@@ -83,4 +87,5 @@ class _HeadStart(threading.local):
 
     def finish(self, input: Any) -> Any:
         output, self._output = self._output, None
+        taken.count += type(output) is Unsettled  # The steps after it then run channels-last.
         return self._run(input) if output is None else output

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from hotlayers._accelerate.bypass import compile_with_bypass
 from hotlayers._accelerate.head_start import with_head_start
 from hotlayers._accelerate.patterns import Fusion
-from hotlayers._accelerate.trace.source import compile_graph
 from hotlayers._accelerate.trace.tracer import Tracer, explain
 
 
@@ -49,7 +49,8 @@ def make_plans(module: nn.Module, skipped: frozenset[nn.Module], findings: Findi
             fusions.append(Fusion(tracer))
             if fusions[-1].fused:
                 holds = with_head_start(tracer.graph, tracer.guards.compile())
-                plans.append(Plan(holds, compile_graph(tracer.graph), fusions[-1].sized_by))
+                run = compile_with_bypass(tracer.graph, module)
+                plans.append(Plan(holds, run, fusions[-1].sized_by))
         if not tracer.reads_mode:
             break
     for fusion in fusions:

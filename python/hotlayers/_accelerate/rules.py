@@ -161,34 +161,43 @@ _DEPTHWISE_WEIGHTS = {
 
 They are from profiles of MobileNetV3, EfficientNet and ConvNeXt in bfloat16.
 """
-_TORCH_CONV_HOST = {"inference": 26, "training": 120}
-_TORCH_CAST_HOST = {"inference": 32, "training": 45}
+_TORCH_CONV_HOST = {"inference": 22, "training": 85}
+_TORCH_CAST_HOST = {"inference": 17, "training": 52}
 """Autocast casts the weight, which our kernels round as they read it."""
-_TORCH_PASS_HOST = {"inference": 13, "training": 35}
+_TORCH_PASS_HOST = {"inference": 11, "training": 40}
 """The host time of an add or a ReLU."""
-_OUR_CONV_HOST = {"inference": 34, "training": 275}
-_OUR_CALL_HOST = {"inference": 30, "training": 100}
-"""Once for fused layers in a row. Both are from whole models, whose code leaves the caches."""
+_OUR_CONV_HOST = {"inference": 44, "training": 262}
+_OUR_CALL_HOST = {"inference": 15, "training": 50}
+"""Once for fused layers in a row."""
 _SLOW_HOST = 1.7
 """A slow host with the same card takes this many times as long."""
-_LEAST_SLOW_GAIN = {"inference": 1.03, "training": 0.9}
-"""On such a host. In training, a model's other layers give the host more time to catch up."""
+_LEAST_SLOW_GAIN = {"inference": 1.03, "training": 0.97}
+"""On such a host. In training, the rest of a step gives the host more time to catch up."""
 _COPY_HOST = {"inference": 14, "training": 30}
 _TORCH_TRANSPOSE, _OUR_TRANSPOSE = 7.0, 4.0
 """The time to change the memory format of a million elements, whose size hardly matters."""
 _FROZEN_NHWC_SLOWDOWN = 1.8
 """torch has no fast channels-last gradient for a norm on its running averages."""
+LEAST_RESIZED_ELEMENTS = 2**18
+"""From one pixel. torch's NCHW gradient took 2 µs for each thousand, at 63 by 63 pixels."""
 _LEAST_GAIN = {"nhwc": 1.05, "nchw": 1.1}
 """The key is the model's own format. NCHW needs more, as the cost of leaving it is less certain."""
 
 
-def suits_channels_last(
-    inputs: int, outputs: int, groups: int, side: int, is_wide_training: bool
-) -> bool:
-    """cuDNN's depthwise kernels were timed for these. A larger float32 window trains slowly."""
-    if groups == 1 or groups != inputs:
-        return True
-    return inputs == outputs and inputs % 8 == 0 and (side <= 5 or not is_wide_training)
+class Depthwise(NamedTuple):
+    inputs: int
+    outputs: int
+    side: int
+    is_dilated: bool
+
+
+def suits_channels_last(conv: Depthwise, is_wide_training: bool) -> bool:
+    """cuDNN is slow for a dilated window, and to train a large one in float32.
+
+    It has not been timed for an odd or a changing number of channels.
+    """
+    is_timed = conv.inputs == conv.outputs and conv.inputs % 2 == 0
+    return is_timed and not conv.is_dilated and (conv.side <= 5 or not is_wide_training)
 
 
 def choose_convs(
@@ -311,8 +320,7 @@ def _our_conv(conv: Conv, mode: Mode, card: Card) -> Cost:
     device = _conv_time(
         conv._replace(activates=False), mode, path, "tf32" if is_tf32 else "bfloat16"
     )
-    # The portable kernels pack the weight in a launch of their own.
-    host = _OUR_CONV_HOST[phase] + _COPY_HOST[phase] * (path == "portable")
+    host = _OUR_CONV_HOST[phase]
     if conv.activates:  # Our convolution knows only ReLU, so one of its passes runs apart.
         weight = _CONV_WEIGHTS["inference", "nhwc", mode.precision][3]
         device += weight * conv.pixels * conv.outputs / 1e6
@@ -350,8 +358,10 @@ class BatchNorm(NamedTuple):
 
 _MEGABYTE = 0.365
 """The time for which a norm of ours reads or writes one."""
-_TORCH_BATCH_NORM_HOST = {"inference": 25, "training": 120}
-_OUR_BATCH_NORM_HOST = {"inference": 31, "training": 170}
+_TORCH_BATCH_NORM_HOST = {"inference": 22, "training": 140}
+_TORCH_BFLOAT16_HOST = {"inference": 13, "training": 0}
+"""In this type torch's norm has three launches, and not cuDNN's one."""
+_OUR_BATCH_NORM_HOST = {"inference": 37, "training": 190}
 """With its add and its activation."""
 
 
@@ -391,7 +401,8 @@ def _torch_batch_norm(conv: Conv, mode: Mode, format: str) -> Cost:
     weights, terms = _CONV_WEIGHTS[phase, format, mode.precision], conv_terms(conv)
     device = sum(weights[index] * terms[index] for index in (2, 3, 7, 8)) - weights[1] * terms[2]
     passes = conv.adds + conv.relu + conv.activates
-    return Cost(device, _TORCH_BATCH_NORM_HOST[phase] + _TORCH_PASS_HOST[phase] * passes)
+    host = _TORCH_BATCH_NORM_HOST[phase] + _TORCH_PASS_HOST[phase] * passes
+    return Cost(device, host + _TORCH_BFLOAT16_HOST[phase] * (mode.precision == "bfloat16"))
 
 
 def _our_batch_norm(conv: Conv, mode: Mode) -> Cost:

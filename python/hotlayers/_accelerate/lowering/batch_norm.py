@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hotlayers._accelerate import devices, rules
 from hotlayers._accelerate.lowering import units
-from hotlayers._accelerate.lowering.choices import Choices
+from hotlayers._accelerate.lowering.choices import Choices, taken
 from hotlayers._accelerate.lowering.epilogue import Add
 from hotlayers._accelerate.lowering.formats import convert
 from hotlayers._accelerate.lowering.operands import is_plain
@@ -49,6 +49,7 @@ class BatchNorm:
             choice = self._choices.get(key, _UNSEEN)
             if choice is _UNSEEN or (choice and choice.facts != units.norm_facts(norm)):
                 choice = self._choices.keep(key, self._choose(value))
+            taken.count += choice is not None
             if choice and (not self.adds or _can_add(value, residual, choice.is_trained)):
                 if choice.is_last:
                     return normalize_images(norm, self._relu, self._activation, value, residual)
@@ -56,6 +57,10 @@ class BatchNorm:
                 output = normalize_images(norm, self._relu, self._activation, *operands)
                 return convert(output, _CONTIGUOUS)
         value = units.run_norm(norm, value)  # The input can then be freed.
+        return self.finish(value, residual)
+
+    def run_plain(self, value: Any, residual: Any = None) -> Any:
+        value = units.run_norm(self.norm, value)
         return self.finish(value, residual)
 
     def finish(self, output: Any, residual: Any) -> Any:

@@ -18,6 +18,7 @@ from hotlayers._ops.memory_format import is_channels_last
 
 Function = Callable[..., Any]
 _LAST = torch.channels_last
+_PLAIN = frozenset((Parameter, Tensor, type(None)))
 
 
 def query(function: Function) -> Function:
@@ -63,6 +64,17 @@ def pointwise(function: Function, is_inner: bool, is_in_place: bool) -> Function
     return run
 
 
+def norm(module: Any, function: Function, is_inner: bool) -> Function:
+    carried = pointwise(function, is_inner, is_in_place=False)
+
+    def run(*operands: Any) -> Any:
+        if _has_plain_parameters(module):
+            return carried(*operands)
+        return function(*map(settled, operands))
+
+    return run
+
+
 def cat(function: Function, is_inner: bool) -> Function:
     def run(items: Any, /, *args: Any, **kwargs: Any) -> Any:
         if Unsettled not in map(type, items):
@@ -77,9 +89,9 @@ def cat(function: Function, is_inner: bool) -> Function:
 
 
 def conv_accepts(conv: Any, input: Tensor) -> bool:
-    """A channels-last weight makes torch's result so too, and a subclass may look at strides."""
-    weight, bias = conv._parameters.get("weight"), conv._parameters.get("bias")
-    if type(weight) is not Parameter or not (bias is None or type(bias) is Parameter):
+    """A channels-last weight makes torch's result so too."""
+    weight = conv._parameters.get("weight")
+    if weight is None or not _has_plain_parameters(conv):
         return False
     if weight.dim() != 4 or is_channels_last(weight):
         return False
@@ -89,10 +101,15 @@ def conv_accepts(conv: Any, input: Tensor) -> bool:
     return is_carried(conv, is_wide and torch.is_grad_enabled())
 
 
+def _has_plain_parameters(module: Any) -> bool:
+    """A subclass sees the tensors that it meets, and may look at their strides."""
+    return _PLAIN.issuperset(map(type, module._parameters.values()))
+
+
 def _result(output: Any, is_inner: bool) -> Any:
     if type(output) is tuple:  # A pool may return its indices too.
         return tuple(settled(Unsettled(each)) for each in output)
-    return Unsettled(output) if is_inner and type(output) is Tensor else settled(Unsettled(output))
+    return Unsettled(output) if is_inner else settled(Unsettled(output))
 
 
 def _is_contiguous(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Keeps the rules' answers, as a small call costs less than to ask them."""
 
+from dataclasses import dataclass
 from typing import TypeVar
 
 Choice = TypeVar("Choice")
@@ -14,3 +15,12 @@ class Choices(dict[object, Choice]):
             self.clear()
         self[key] = choice
         return choice
+
+
+@dataclass(slots=True)
+class _Tally:
+    count: int = 0
+
+
+taken = _Tally()
+"""It grows whenever a chain or a batch norm does more than torch's own code would."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from hotlayers._accelerate import devices
 from hotlayers._accelerate.lowering import units
 from hotlayers._accelerate.lowering.batch_norm import BatchNorm
-from hotlayers._accelerate.lowering.choices import Choices
+from hotlayers._accelerate.lowering.choices import Choices, taken
 from hotlayers._accelerate.lowering.epilogue import Add, add_to_residual
 from hotlayers._accelerate.lowering.formats import (
     Unsettled,
@@ -95,10 +95,23 @@ class Chain:
             if choice is _UNSEEN or (choice and choice.facts != self._facts(values)):
                 choice = self._choices.keep(key, self._choose(input, values))
             if choice:
+                taken.count += 1
                 return self._run_channels_last(choice, input, residual)
         if values is not input or type(residual) is Unsettled:
             input, residual = settled(input), settled(residual)
         return self._run_apart(input, residual)
+
+    def run_plain(self, input: Any, residual: Any = None) -> Any:
+        """Runs the modules' own code, whatever the rules would say."""
+        output = input
+        for unit, norm in self._first:
+            output = norm.run_plain(unit.conv.forward(output))
+        output = self._last.conv.forward(output)
+        if self._shortcut is not None:
+            residual = input
+            for unit, norm in self._beside:
+                residual = norm.run_plain(unit.conv.forward(input))
+        return self._end.norm.run_plain(output, residual)
 
     # Choosing.
 

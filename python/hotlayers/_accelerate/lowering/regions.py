@@ -168,8 +168,11 @@ class Region:
 
 
 def is_carried(conv: torch.nn.Conv2d, is_wide_training: bool) -> bool:
-    channels, side = (conv.in_channels, conv.out_channels, conv.groups), max(pair(conv.kernel_size))
-    return rules.suits_channels_last(*channels, side, is_wide_training)
+    if conv.groups == 1 or conv.groups != conv.in_channels:
+        return True
+    window = (max(pair(conv.kernel_size)), pair(conv.dilation) != (1, 1))
+    depthwise = rules.Depthwise(conv.in_channels, conv.out_channels, *window)
+    return rules.suits_channels_last(depthwise, is_wide_training)
 
 
 def _is_conv(conv: torch.nn.Conv2d) -> bool:

@@ -21,7 +21,8 @@ def fuse_all(tracer: Tracer) -> dict[nn.Module, str]:
         ):
             found = with_activation(match_tail([node], RELUS), tracer.guards)
             layer = BatchNorm(norm, found.add, found.relu, found.activation)
-            replace(found.members, layer, (*node.args, *found.residual)).target = layer.run
+            fused = replace(found.members, layer, (*node.args, *found.residual))
+            fused.target, fused.meta["plain"] = layer.run, (fused.op, layer.run_plain)
             steps = ", with " * bool(found.tail) + ", ".join(found.tail)
             outcomes[norm] = f"replaced by our batch norm{steps}"
     return outcomes

@@ -22,6 +22,7 @@ from hotlayers._accelerate.lowering.members import (
     lasting_links,
 )
 from hotlayers._accelerate.lowering.regions import Region
+from hotlayers._accelerate.lowering.resize import with_quick_gradient
 from hotlayers._accelerate.lowering.units import pair, shrink_of
 from hotlayers._accelerate.patterns.nodes import only_user
 from hotlayers._accelerate.patterns.unit import RELUS
@@ -58,6 +59,9 @@ class _Found(NamedTuple):
 def lower_regions(graph: fx.Graph) -> None:
     """Gives chains and carriers their code. It comes last, as it hides what their nodes call."""
     found = {node: each for node in graph.nodes if (each := _member_at(node))}
+    for node in found:
+        if is_one_of(node, _RESIZES) and _argument(node, 3, "mode") == "bilinear":
+            node.target = with_quick_gradient(node.target)
     links = []
     for node, each in found.items():
         if each.writes and all(_reads(user, found.get(user), node) for user in node.users):
@@ -71,8 +75,10 @@ def lower_regions(graph: fx.Graph) -> None:
         regions |= dict.fromkeys(members, Region(members, links))
     for node, (member, _, lower, _) in found.items():
         if isinstance(member, Dense):
-            node.target = Chain(member, regions[member]).run
+            chain = Chain(member, regions[member])
+            node.target, node.meta["plain"] = chain.run, (node.op, chain.run_plain)
         elif member in regions and lower is not None:
+            node.meta.setdefault("plain", (node.op, node.target))
             function: Any = _method(node.target) if node.op == "call_method" else node.target
             node.op, node.target = (
                 "call_function",
@@ -96,7 +102,7 @@ def _member_at(node: fx.Node) -> _Found | None:
     if isinstance(fused, Dense):
         return _Found(fused, node.args)
     if isinstance(fused, BatchNorm):
-        lower = functools.partial(carriers.pointwise, is_in_place=False)
+        lower = functools.partial(carriers.norm, fused.norm)
         return _Found(Carrier("norm", len(node.args), fused), node.args, lower)
     if fused is not None or not node.args or "out" in node.kwargs:
         return None
@@ -152,8 +158,9 @@ def _window_at(node: fx.Node) -> _Found | None:
     if is_same or is_one_of(node, (nn.Conv2d,)):
         accepts = functools.partial(carriers.conv_accepts, module)
         return _unary(node, Carrier("conv", layer=module), accepts)
-    if is_one_of(node, _RESIZES):
-        return _unary(node, Carrier("resize"))
+    if is_one_of(node, _RESIZES):  # The other modes are several times slower in channels-last.
+        is_quick = _argument(node, 3, "mode", "nearest") in ("nearest", "bilinear")
+        return _unary(node, Carrier("resize")) if is_quick else None
     if is_one_of(node, (nn.AdaptiveAvgPool2d, functional.adaptive_avg_pool2d)):
         is_global = pair(_argument(node, 1, "output_size")) in [(1, 1), ([1, 1], [1, 1])]
         return _unary(node, Carrier("global pool")) if is_global else None
