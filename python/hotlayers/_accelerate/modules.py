@@ -9,16 +9,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
+from hotlayers._accelerate import rules
 from hotlayers._accelerate.inspection import STATE, Overlay, class_of, is_library
-from hotlayers._accelerate.lowering import norm_gate
+from hotlayers._accelerate.lowering.norm_gate import Entry
 from hotlayers._accelerate.observers import is_observed
 from hotlayers._accelerate.plans import Findings, Plan, make_plans
 from hotlayers._accelerate.replay.replayer import Replayer
 from hotlayers._accelerate.trace.standins import CONTAINERS
+from hotlayers._settings import settings
 
 _KEPT = ("__module__", "__qualname__", "__doc__", "__firstlineno__")
 """These keep the original class's name, and the place of its source."""
@@ -32,13 +35,13 @@ class State:
     plans: list[Plan] | None = None
     """None in a copy, until its first call: plans refer to the very modules that were traced."""
     replayer: Replayer | None = None
-    sized_by: int | None = None
-    """The plans' own `sized_by`, if they agree on it."""
+    entry: Entry | None = None
+    """The plans' own `entry`, if they agree on its argument."""
 
     def make_plans(self, findings: Findings) -> list[Plan]:
         self.plans = make_plans(self.module, self.skipped, findings)
-        indices = {plan.sized_by for plan in self.plans}
-        self.sized_by = indices.pop() if len(indices) == 1 else None
+        indices = {plan.entry and plan.entry.argument for plan in self.plans}
+        self.entry = self.plans[0].entry if len(indices) == 1 else None
         return self.plans
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -175,16 +178,20 @@ class _Forward(Overlay):
 @functools.lru_cache(maxsize=1024)
 def _with_plans(function: Any) -> Callable[..., Any]:
     """TorchScript compiles the wrapped source, and looks its names up in the wrapper's globals."""
-    run, name, is_small = _run, STATE, norm_gate.is_small
+    run, name, switches, limits = _run, STATE, settings, rules
+    tensor, strided = torch.Tensor, torch.strided
 
     def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
         state = None if kwargs else self.__dict__.get(name)
         if state is None:
             return function(self, *args, **kwargs)
-        # A module that is planned for its norm alone pays little more than this for a small input.
-        index = state.sized_by
-        if index is not None and args[index:] and state.replayer is None and is_small(args[index]):
-            return function(self, *args)
+        if state.entry is not None and state.replayer is None and not switches.force:
+            may_pay, index = state.entry
+            value: Any = args[index] if args[index:] else None
+            # The gate would turn a small input away too, but each call of a function counts here.
+            is_dense = type(value) is tensor and value.layout is strided
+            if not is_dense or value.nbytes < limits.LEAST_NORM_BYTES or not may_pay(value):
+                return function(self, *args)
         return run(function, self, state, args)
 
     home = getattr(function, "__globals__", {})

@@ -8,6 +8,7 @@ from torch import nn
 
 from hotlayers._accelerate.bypass import compile_with_bypass
 from hotlayers._accelerate.head_start import with_head_start
+from hotlayers._accelerate.lowering.norm_gate import Entry
 from hotlayers._accelerate.patterns import Fusion
 from hotlayers._accelerate.trace.tracer import Tracer, explain
 
@@ -17,8 +18,8 @@ class Plan(NamedTuple):
 
     holds: Callable[[tuple[Any, ...]], bool]
     run: Callable[..., Any]
-    sized_by: int | None
-    """The index of an argument, if the plan never holds where that one is small."""
+    entry: Entry | None
+    """A test that `holds` begins with, and that may run before all else."""
 
 
 @dataclass
@@ -50,7 +51,7 @@ def make_plans(module: nn.Module, skipped: frozenset[nn.Module], findings: Findi
             if fusions[-1].fused:
                 holds = with_head_start(tracer.graph, tracer.guards.compile())
                 run = compile_with_bypass(tracer.graph, module)
-                plans.append(Plan(holds, run, fusions[-1].sized_by))
+                plans.append(Plan(holds, run, fusions[-1].entry))
         if not tracer.reads_mode:
             break
     for fusion in fusions:

@@ -455,6 +455,8 @@ _WRITTEN_OUT_SLOWDOWN = 2.5
 _LEAST_TIMED_WIDTH = 64
 _PLAN_HOST = 10
 """The time to run a plan's guards and look up its choice, as measured with tensors on a CPU."""
+LEAST_PLAN_MODULES, MODULES_PER_NORM = 16, 3
+"""The module calls that cost as much as a plan, and as each norm in it that stays torch's."""
 
 
 def norm_pays(norm: Norm, is_training: bool, card: Card) -> bool:

@@ -1,20 +1,22 @@
 """Asks the rules about a norm from a tensor's size alone, before any dearer test."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hotlayers._accelerate import devices, rules
 from hotlayers._accelerate.lowering.choices import Choices
+from hotlayers._accelerate.observers import is_observed
 from hotlayers._settings import settings
 
 
-def is_small(value: Any) -> bool:
-    """Whether no norm of this size pays. Most calls end here, so it takes the fewest steps."""
-    if type(value) is not Tensor or settings.force:
-        return False
-    return value.layout is not torch.strided or value.nbytes < rules.LEAST_NORM_BYTES
+class Entry(NamedTuple):
+    """A small plan for norms alone runs only if a gate passes one of its arguments."""
+
+    may_pay: Callable[[Any], bool]
+    argument: int
 
 
 class Gate:
@@ -24,20 +26,25 @@ class Gate:
         self._verdicts: Choices[bool] = Choices()
 
     def may_pay(self, value: Any) -> bool:
-        """Whether the norm pays at this value's size. A wrong answer costs only time."""
+        """Whether the norm pays at this value's size. A wrong answer costs only time.
+
+        Most calls end here, so it calls no other Python function for a size that it knows.
+        """
         if settings.force:
             return True
-        if type(value) is not Tensor or is_small(value) or not devices.may_take(value):
+        if type(value) is not Tensor or value.layout is not torch.strided:
             return False
-        if value.is_nested:
+        if (size := value.nbytes) < rules.LEAST_NORM_BYTES or value.is_nested:
             return False
-        is_training, is_cast = torch.is_grad_enabled(), torch.is_autocast_enabled()
-        key = (value.shape, value.dtype, is_training, is_cast, settings.portable)
+        modes = (torch.is_grad_enabled(), torch.is_autocast_enabled(), settings.portable)
+        key = (size, self._width or value.shape[-1], value.dtype, value.is_cuda, modes)
         verdict = self._verdicts.get(key)
-        if verdict is None:
-            width, size = self._width or value.shape[-1], value.element_size()
-            rows, is_widened = value.numel() // width, is_cast and size == 2
-            norm = rules.Norm(self._is_rms, rows, width, size, is_widened, self._is_written_out)
-            verdict = rules.norm_pays(norm, is_training, devices.card_of(value.device))
-            self._verdicts.keep(key, verdict)
-        return verdict
+        if verdict is None and not is_observed():
+            verdict = self._verdicts.keep(key, devices.may_take(value) and self._ask_rules(value))
+        return bool(verdict)
+
+    def _ask_rules(self, value: Tensor) -> bool:
+        width, size = self._width or value.shape[-1], value.element_size()
+        rows, is_widened = value.numel() // width, torch.is_autocast_enabled() and size == 2
+        norm = rules.Norm(self._is_rms, rows, width, size, is_widened, self._is_written_out)
+        return rules.norm_pays(norm, torch.is_grad_enabled(), devices.card_of(value.device))

@@ -3,7 +3,9 @@
 from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from hotlayers._accelerate import rules
 from hotlayers._accelerate.inspection import interference
+from hotlayers._accelerate.lowering.norm_gate import Entry
 from hotlayers._accelerate.patterns import batch_norm, carriers, dense, sparse
 from hotlayers._accelerate.patterns.batch_norm import BATCH_NORM
 from hotlayers._accelerate.patterns.norm import NORMS, Norms
@@ -31,11 +33,12 @@ class Fusion:
         self.refused: dict[nn.Module, str] = {}
         self.paired: set[nn.Module] = set()
         """The batch norms that follow a convolution."""
-        self.sized_by: int | None = None
-        """If only norms are fused, the argument that must be large for that to pay."""
+        self.entry: Entry | None = None
+        """If only norms are fused, what tells whether that pays."""
         for node in reversed(graph.nodes):  # A method's look-up is no user of its owner.
             if "is_called" in node.meta and not node.users:
                 graph.erase_node(node)
+        modules = {each for node in graph.nodes for each in _modules_at(node)}
         patched = guard_functions(tracer.guards)
         for node in list(graph.nodes):
             if isinstance(conv := node.meta.get("module"), CONVOLUTIONS):
@@ -53,17 +56,28 @@ class Fusion:
             norms.rewrite(tracer)
             self.fused |= batch_norm.fuse_all(tracer)
             carriers.lower_regions(graph)
-        if self.fused:
+        if self.fused or (norms.entry and _repays_its_guards(modules, len(norms.outcomes))):
             if tracer.arity and not any(
                 isinstance(each, sparse.CONVOLUTION) for each in self.fused
             ):
                 tracer.guards.require("{}(args[0])", dense.may_pay, first=True)
         elif norms.entry and norms.needs_plan:
-            gate, self.sized_by = norms.entry
-            tracer.guards.require(f"{{}}(args[{self.sized_by}])", gate.may_pay, first=True)
+            gate, index = norms.entry
+            self.entry = Entry(gate.may_pay, index)
+            tracer.guards.require(f"{{}}(args[{index}])", gate.may_pay, first=True)
         else:
             return
         self.fused |= norms.outcomes
+
+
+def _modules_at(node: fx.Node) -> list[nn.Module]:
+    called = [node.meta["module"]] if "module" in node.meta else []
+    return [*node.meta.get("callers", ()), *called]
+
+
+def _repays_its_guards(modules: set[nn.Module], norms: int) -> bool:
+    """A plan that skips so many module calls is quicker than they, even if no norm is ours."""
+    return len(modules) >= rules.LEAST_PLAN_MODULES + rules.MODULES_PER_NORM * norms
 
 
 def _fuse(node: fx.Node, conv: nn.Module, tracer: Tracer) -> Match | str:
