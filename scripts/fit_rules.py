@@ -21,7 +21,8 @@ from torch import Tensor, nn
 
 import hotlayers
 from hotlayers._accelerate.rules import Conv, conv_terms
-from hotlayers._cli.bench.models import interleaved_times
+from hotlayers._cli.bench.interleaved import interleaved_times
+from hotlayers._cli.devices import timed
 from hotlayers.nn import ConvBatchNorm2d
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -154,6 +155,8 @@ def print_host_times() -> None:
         return [nn.Conv2d(64, 64, 1, groups=groups, bias=False), nn.BatchNorm2d(64)]
 
     blocks = {
+        "conv alone": lambda: pair()[:1],
+        "norm alone, as after torch's conv": lambda: pair()[1:],
         "conv": pair,
         "conv and ReLU": lambda: [*pair(), nn.ReLU(inplace=True)],
         "lone conv and Tanh": lambda: [*pair(), nn.Tanh()],
@@ -172,7 +175,7 @@ def print_host_times() -> None:
             for (side, model), precision in itertools.product(models.items(), list(TYPES)[:2]):
                 step = stepper(model, [input], TYPES[precision], training)
                 calls[f"{side} {layout} {precision}"] = step
-        times = interleaved_times(DEVICE, calls)
+        times = interleaved_times(lambda call: timed(DEVICE, call)[1], calls)
         print(
             f"{name}, {phase}:", ", ".join(f"{key} {time / 10:.0f}" for key, time in times.items())
         )

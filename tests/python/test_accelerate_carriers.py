@@ -87,7 +87,6 @@ OTHERS = {
     "a change of a tensor in use": changes_a_tensor_in_use,
     "an add to a tensor in use": adds_to_a_tensor_in_use,
     "an add to another tensor": lambda m, y, other: m.max(other.add_(y)),
-    "a given result": lambda m, y, other: m.max(torch.tanh(y, out=other.detach())) * 2,
     "a result as an option": lambda m, y, other: functional.leaky_relu(y * 1, y),
     "a wrong size": lambda m, y, other: functional.max_pool2d(y, 9),
 }
@@ -168,6 +167,17 @@ class Marked(torch.Tensor):
 )
 def test_an_operand_from_outside(step, change):
     assert_alike(*pair(step, has_end=False), images(), change(images().detach()))
+
+
+def test_an_operand_that_is_channels_last_by_its_strides_alone():
+    other = torch.randn(1, 8, 1, 1, dtype=torch.float64).clone(memory_format=LAST)
+    assert_alike(*pair(lambda m, y, other: other * m.whole(y), has_end=False), images(), other)
+
+
+def test_a_result_that_is_given_keeps_its_strides():
+    models = pair(lambda m, y, other: torch.tanh(y, out=other), has_end=False)
+    with torch.no_grad():
+        assert_alike(*models, images(), images().detach().contiguous(memory_format=LAST))
 
 
 @pytest.mark.parametrize(

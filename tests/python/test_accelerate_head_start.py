@@ -1,6 +1,7 @@
 """A large plan's first layer runs before its guards, and nobody can tell."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from outcomes import assert_same_outcome, our_operators, outcome_of
 from torch import nn
 
 from hotlayers import accelerate
+from hotlayers._accelerate.lowering import carriers
 
 
 def block(inputs):
@@ -35,6 +37,16 @@ def test_it_runs_first_and_once(models):
     assert_same_outcome(outcome_of(model, x), outcome_of(plain, x))
     model[-3].register_forward_hook(lambda *args: None)
     assert [len(our_operators(lambda: model(x))) for _ in range(2)] == [1, 0]
+
+
+def test_the_steps_after_it_run_in_one_format_on_every_call():
+    model = accelerate(
+        nn.Sequential(*block(3), *(nn.Conv2d(4, 4, 1) for _ in range(9))).double().eval()
+    )
+    with torch.no_grad(), mock.patch.object(carriers, "_result", wraps=carriers._result) as carried:
+        for x in (images(), *[images()[:1]] * 2):
+            model(x)
+    assert carried.call_count == 3 * 10
 
 
 def test_a_new_hook_may_change_the_input(models):

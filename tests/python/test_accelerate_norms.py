@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import sys
 
 import pytest
 import torch
@@ -257,6 +258,22 @@ def test_a_gpu_asks_the_rules(as_on_a_gpu):
     inputs.append(torch.ones(2, 2500, 1024).transpose(0, 1))  # It may need a copy.
     taken = [bool(our_operators(functools.partial(model, each))) for each in inputs * 2]
     assert taken == [True, False, False, False] * 2
+
+
+@pytest.mark.parametrize(("blocks", "is_planned"), [(1, False), (12, True)])
+def test_only_a_large_plan_runs_for_small_norms(as_on_a_gpu, blocks, is_planned):
+    layers = (
+        nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU(), nn.Tanh()) for _ in range(blocks)
+    )
+    (model, plain), x = pair(nn.Sequential(*layers)), torch.randn(2, 8, requires_grad=True)
+    assert_same_outcome(outcome_of(model, x), outcome_of(plain, x), is_exact=True)
+    called = []
+    sys.setprofile(lambda frame, *_: called.append(frame.f_code.co_name))
+    try:
+        model(x)
+    finally:
+        sys.setprofile(None)
+    assert ("planned_forward" in called) == is_planned
 
 
 def test_the_size_that_counts_is_that_of_the_norms_input(as_on_a_gpu):
