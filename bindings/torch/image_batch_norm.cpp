@@ -4,7 +4,6 @@
 #include <torch/csrc/stable/library.h>
 
 #include <algorithm>
-#include <cstddef>
 #include <string>
 #include <tuple>
 
@@ -22,7 +21,7 @@ TensorView pixels_of(const char* name, const Tensor& images, const Tensor& input
   const int64_t pixels = view.shape[0] * view.shape[1] * view.shape[2];
   const int64_t channels = view.shape[3];
   const Dims steps = contiguous_strides(view.shape);
-  for (size_t axis = 0; axis < 4; ++axis) {
+  for (int axis = 0; axis < 4; ++axis) {
     if (view.shape[axis] > 1 && view.strides[axis] != steps[axis] && pixels * channels > 0) {
       throw InvalidArgument(Name(kOp, name).text() + " has other strides, expected channels-last");
     }
