@@ -2,6 +2,7 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 
@@ -9,6 +10,25 @@ namespace hotlayers::gpu {
 
 __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// The same value, for a hot loop. It goes through a shuffle, or the assembler would compute it
+/// anew in every turn. A whole warp calls it.
+template <std::integral Integer>
+__device__ Integer held_in_register(Integer value) {
+  return __shfl_sync(0xFFFFFFFF, value, threadIdx.x);
+}
+
+/// Likewise for a warp's pointer to shared memory, which would take a slow special register.
+template <class T>
+__device__ T* held_in_register(T* shared) {
+  return static_cast<T*>(
+      __cvta_shared_to_generic(__shfl_sync(0xFFFFFFFF, shared_address(shared), 0)));
+}
+
+/// Copies 16 bytes past the L1 cache.
+__device__ inline void copy_async(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from));
 }
 
 /// Copies 16 bytes past the L1 cache, or 8 through it, or writes zeros without touching `from`.

@@ -2,12 +2,15 @@
 #include <cuda_runtime_api.h>
 #include <hotlayers/error.h>
 
+#include <array>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <tuple>
 
 #include "core/common.h"
 #include "core/gemm.h"
+#include "core/tuning_cache.h"
 #include "gpu/cuda_blas_library.h"
 
 namespace hotlayers {
@@ -103,12 +106,11 @@ auto preference_of(const Gemm& gemm) {
   return owner;
 }
 
+/// cuBLAS's description of a product, and its choice of a kernel. It holds no addresses.
 class Plan {
  public:
   Plan(const Context& context, const Gemm& gemm)
-      : gemm_(gemm),
-        stream_(context.stream),
-        handle_(handle_of(context.device.index)),
+      : handle_(handle_of(context.device.index)),
         operation_(operation_of(gemm, context.allow_tf32)),
         a_(layout_of(gemm.a, gemm.dtype, gemm.batch)),
         b_(layout_of(gemm.b, gemm.dtype, gemm.batch)),
@@ -121,31 +123,44 @@ class Plan {
     if (found == 0) check(CUBLAS_STATUS_NOT_SUPPORTED);
   }
 
-  void operator()() const { gemm_.dtype == DType::kFloat64 ? run<double>() : run<float>(); }
-
- private:
   template <class Scale>
-  void run() const {
+  void run(const Gemm& gemm, cudaStream_t stream) const {
     const Scale alpha = 1;
-    const Scale beta = gemm_.accumulate ? 1 : 0;
-    check(HOTLAYERS_CUBLAS(Matmul)(handle_, operation_.get(), &alpha, gemm_.b.data, b_.get(),
-                                   gemm_.a.data, a_.get(), &beta, gemm_.c.data, c_.get(),
-                                   gemm_.c.data, c_.get(), &choice_.algo, gemm_.workspace.data(),
-                                   gemm_.workspace.size(), stream_));
+    const Scale beta = gemm.accumulate ? 1 : 0;
+    check(HOTLAYERS_CUBLAS(Matmul)(handle_, operation_.get(), &alpha, gemm.b.data, b_.get(),
+                                   gemm.a.data, a_.get(), &beta, gemm.c.data, c_.get(), gemm.c.data,
+                                   c_.get(), &choice_.algo, gemm.workspace.data(),
+                                   gemm.workspace.size(), stream));
   }
 
-  Gemm gemm_;
-  cudaStream_t stream_;
+ private:
   cublasLtHandle_t handle_;
   std::shared_ptr<cublasLtMatmulDescOpaque_t> operation_;
   std::shared_ptr<cublasLtMatrixLayoutOpaque_t> a_, b_, c_;
   cublasLtMatmulHeuristicResult_t choice_{};
 };
 
+/// Making a plan takes the host as long as running it.
+Plan cached_plan(const Context& context, const Gemm& gemm) {
+  const auto layout = [](const GemmOperand& each) {
+    return std::array{each.rows, each.columns, each.row_stride, each.batch_stride,
+                      each.column_stride};
+  };
+  const std::tuple key(layout(gemm.a), layout(gemm.b), layout(gemm.c), gemm.dtype, gemm.batch,
+                       gemm.wide_result, gemm.workspace.size(), context.allow_tf32,
+                       context.device.index);
+  // It is never destroyed, since cuBLAS may be gone by then.
+  static auto& cache = *new TuningCache<std::decay_t<decltype(key)>, Plan>;
+  const std::optional<Plan> found = cache.find(key);
+  return found ? *found : cache.insert(key, Plan(context, gemm));
+}
+
 }  // namespace
 
 std::function<void()> plan_gemm_cuda(const Context& context, const Gemm& gemm) {
-  return Plan(context, gemm);
+  return [plan = cached_plan(context, gemm), gemm, stream = context.stream] {
+    gemm.dtype == DType::kFloat64 ? plan.run<double>(gemm, stream) : plan.run<float>(gemm, stream);
+  };
 }
 
 }  // namespace hotlayers

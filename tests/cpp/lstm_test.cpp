@@ -64,7 +64,10 @@ class Lstm : public OnBackends {
       for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
         const std::vector<Plan> plans = lstm_detail::candidate_plans(problem, pass, target);
         EXPECT_FALSE(plans.empty());
-        for (Config config : plans) {
+        std::vector<Config> configs(plans.begin(), plans.end());
+        std::ranges::copy(lstm_detail::candidate_wide_plans(problem, pass, target),
+                          std::back_inserter(configs));
+        for (Config config : configs) {
           config.window = each.steps / 3 + 1;
           SCOPED_TRACE(
               concat(dtype, pass == Pass::kForward ? ", forward, " : ", backward, ", config));
@@ -150,7 +153,7 @@ TEST_P(Lstm, LayersThatOverlapGiveWhatTheyDoInTurn) {
     const Config overlapped{.overlap = std::min(2 + trial % 5, 2 + trial / 5 % 3),
                             .window = 1 + trial % 7};
     SCOPED_TRACE(concat("trial ", trial, ": ", overlapped));
-    const LstmResults expected = exact(each);
+    const LstmResults expected = run(each, DType::kFloat64, {Config{}});
     expect_close(run(each, DType::kFloat64, {overlapped}), expected, tolerance(DType::kFloat64));
 
     // Without a reserve, the layers share their buffers.

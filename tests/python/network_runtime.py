@@ -57,7 +57,8 @@ def run_network(path, features, indices, max_rows=4000, grids=()):
     def allocate(name, described, level):
         array, name = described[0], name.decode(errors="replace")
         shape = array.shape[: array.rank]
-        if not array.data and math.prod(shape) > MOST_ELEMENTS:
+        # The limit is for damaged files. On a GPU, a sound one's packed weights may pass it.
+        if not (array.data or features.is_cuda) and math.prod(shape) > MOST_ELEMENTS:
             return None
         tensor = torch.empty(shape, dtype=DTYPES[array.dtype])
         if array.data:

@@ -126,8 +126,11 @@ def test_one_dense_tensor_may_have_two_names(device, path):
 def test_too_many_rows_and_a_bad_coordinate_are_reported(device, path):
     model, x = trained(Head(lambda x, y: y), device), scan(90, 4, device)
     hotlayers.save_network(model, (x,), path)
-    needed = len(model(x).features)
-    assert run_network(path, x.features, x.indices, 10).statuses[1, :2].tolist() == [10, needed]
+    rows = len(model(x).features)
+    assert run_network(path, x.features, x.indices, rows).statuses[1, :2].tolist() == [rows, rows]
+    kept, needed = run_network(path, x.features, x.indices, 10).statuses[1, :2].tolist()
+    assert kept == 10
+    assert needed > 10 if device.type == "cuda" else needed == rows  # A GPU only estimates it.
     x.indices[7, 2] = -1
     assert run_network(path, x.features, x.indices).statuses[0, 2] == 7
 

@@ -73,18 +73,24 @@ class _Recurrent(torch.nn.RNNBase):
         if hx is None:
             return
         states = self.num_layers * (2 if self.bidirectional else 1)
-        widths = {"h_0": self.proj_size or self.hidden_size, "c_0": self.hidden_size}
-        for given, (name, width) in zip(hx, widths.items(), strict=False):
+        name, width = "h_0", self.proj_size or self.hidden_size
+        for given in hx:
             if given.shape != (expected := (states, *batch, width)):
                 raise RuntimeError(
                     f"{self.mode}: {name} has shape {list(given.shape)}, expected {list(expected)}"
                 )
+            name, width = "c_0", self.hidden_size
 
     def _run(
         self, input: Tensor, hx: States | None, lengths: Tensor | None
     ) -> tuple[Tensor, States]:
-        # By name on every call, since weight drop and parametrizations replace them.
-        weights = [getattr(self, name) for name in self._flat_weights_names]
+        # By name on every call, since weight drop and parametrizations replace them. A stream is
+        # bound by the host, so a parameter is read past Module.__getattr__.
+        own, attributes = self._parameters, self.__dict__
+        weights: list[Any] = [
+            own[name] if name in own and name not in attributes else getattr(self, name)
+            for name in self._flat_weights_names
+        ]
         state: Sequence[Tensor | None] = (None, None) if hx is None else (*hx, None)[:2]
         if (dtype := autocast_type(input)) and weights[0].dtype != torch.float64:
             input = input.to(dtype)

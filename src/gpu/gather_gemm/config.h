@@ -75,39 +75,21 @@ struct GemmConfig {
     return int64_t{depth} * (tile_rows * step_bytes + step_weight_bytes()) + kSwizzleAlignment +
            kSignalBytes;
   }
-
-  /// Ranks the configs of kStreamed, for rows of `input_bytes`. A step has a fixed cost, which is
-  /// why each size counts for more than it is.
-  constexpr double cost(int64_t rows, int input_bytes, int columns, int multiprocessors) const {
-    const auto tiles =
-        static_cast<double>(ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns));
-    // With few tiles, the time is that of the dearest. With many, it is their sum over the card.
-    const double rounds = std::max(1.0, 0.2 * tiles / multiprocessors);
-    return rounds * ceil_div(input_bytes, step_bytes) * (step_bytes + 128) * (tile_columns + 64);
-  }
 };
 
 inline constexpr auto kGemmConfigs = [] {
   using enum GemmConfig::Kernel;
   return std::to_array<GemmConfig>({
       // kernel, rows, columns, step bytes, depth, warps, element bytes, tails
-      {kResident, 32, 16, 32, 6, 16},
-      {kResident, 32, 32, 32, 3, 20},
-      {kResident, 32, 32, 64, 3, 16},
-      {kResident, 32, 64, 64, 2, 16},
-      {kResident, 32, 64, 128, 2, 12},
-      {kStreamed, 128, 32, 64, 2, 4, 8},
-      {kStreamed, 128, 64, 64, 2, 4, 4},
-      {kStreamed, 128, 64, 128, 2, 4},
-      {kStreamed, 128, 128, 64, 2, 4},
-      {kStreamed, 128, 128, 128, 2, 4},
-      {kHopper, 128, 64, 128, 8, 12, 4},
-      {kHopper, 256, 64, 128, 5, 12},
-      {kHopper, 256, 96, 128, 5, 12},
-      {kHopper, 128, 128, 128, 7, 12, 4},
-      {kHopper, 256, 128, 128, 4, 12},
-      {kHopper, 128, 256, 128, 4, 12, 4},
-      {kHopper, 128, 64, 128, 7, 12, 4, true},
+      {kResident, 32, 16, 32, 6, 16},           {kResident, 32, 32, 32, 3, 20},
+      {kResident, 32, 32, 64, 3, 16},           {kResident, 32, 64, 64, 2, 16},
+      {kResident, 32, 64, 128, 2, 12},          {kStreamed, 128, 32, 64, 2, 4, 8},
+      {kStreamed, 128, 64, 64, 2, 4, 4},        {kStreamed, 128, 64, 128, 2, 4},
+      {kStreamed, 128, 128, 64, 2, 4},          {kStreamed, 128, 128, 128, 2, 4},
+      {kStreamed, 128, 96, 64, 2, 4},           {kHopper, 128, 64, 128, 8, 12, 4},
+      {kHopper, 256, 64, 128, 5, 12},           {kHopper, 256, 96, 128, 5, 12},
+      {kHopper, 128, 128, 128, 7, 12, 4},       {kHopper, 256, 128, 128, 4, 12},
+      {kHopper, 128, 256, 128, 4, 12, 4},       {kHopper, 128, 64, 128, 7, 12, 4, true},
       {kHopper, 128, 128, 128, 4, 12, 4, true},
   });
 }();

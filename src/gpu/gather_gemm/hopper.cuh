@@ -14,9 +14,9 @@ namespace hotlayers::gpu {
 /// The gather-GEMM for wide layers on sm_90a.
 ///
 /// A persistent block has a producer warpgroup and two consumers, joined by a ring of stages. The
-/// producer's four warps take whole steps in turn, so one waits for its sources while the others
-/// copy, and they run ahead into the next tile during the epilogue. A *subtile* is the 64 slots of
-/// one wgmma, and both sides skip the subtiles that lack a tap.
+/// producer's four warps take steps in turn, alone or in pairs, so one waits for its sources while
+/// the others copy, and they run ahead into the next tile during the epilogue. A *subtile* is the
+/// 64 slots of one wgmma, and both sides skip the subtiles that lack a tap.
 ///
 /// A step's products take as little as 500 cycles, and a lone warp runs about 100 instructions in
 /// that time. So the loops keep their bookkeeping to a few bit operations.
@@ -32,8 +32,10 @@ class HopperGatherGemm {
   static constexpr int kConsumerSubtiles = kTileSubtiles / 2;
   static constexpr int kInputBytes = Shape::kRows * kRowBytes;
   static constexpr int kStageBytes = kInputBytes + Shape::kWeightBytes;
-  /// The warps of the producer, and those of both consumers.
-  static constexpr int kTurns = kWarpgroupWarps;
+  /// A pair of warps fills a stage sooner. That pays where a step is long and the stages are few.
+  static constexpr int kStepWarps = Shape::kColumns >= 128 ? 2 : 1;
+  static constexpr int kProducerSubtiles = kTileSubtiles / kStepWarps;
+  static constexpr int kTurns = kWarpgroupWarps / kStepWarps;
   static constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
   /// Floats pass through registers, so each lane releases a stage for itself.
   static constexpr bool kLanesRead = sizeof(T) > 2;
@@ -44,8 +46,8 @@ class HopperGatherGemm {
   static_assert(kStages + 2 * kTurns <= kQueueSize);
   /// So that the warp with a step has seen its stage's previous round, as Barrier::wait needs.
   static_assert(kStages >= kTurns);
-  static_assert(Shape::kStepBytes == kRowBytes && Shape::kWarps == kTurns + kConsumerWarps &&
-                kConsumerSubtiles <= 2);
+  static_assert(Shape::kStepBytes == kRowBytes &&
+                Shape::kWarps == kWarpgroupWarps + kConsumerWarps && kConsumerSubtiles <= 2);
 
   struct Shared {
     std::byte stages[kStages][kStageBytes];
@@ -60,11 +62,11 @@ class HopperGatherGemm {
         operands_(operands),
         shared_(*reinterpret_cast<Shared*>(memory + -shared_address(memory) % (8 * kRowBytes))),
         warp_(warp_index() % kWarpgroupWarps),
-        first_subtile_(warp_index() / kWarpgroupWarps % 2 * kConsumerSubtiles) {}
+        first_subtile_(first_subtile_of(warp_index())) {}
 
   __device__ void run(const Epilogue& epilogue) {
     if (threadIdx.x < kStages) {
-      shared_.filled[threadIdx.x].init(kWarpSize + 1);  // Each lane's rows, and the weights.
+      shared_.filled[threadIdx.x].init(kStepWarps * kWarpSize + 1);  // The rows, and the weights.
       shared_.drained[threadIdx.x].init(kConsumerWarps * (kLanesRead ? kWarpSize : 1));
     }
     if (threadIdx.x < kQueueSize) shared_.queued[threadIdx.x].init(1);
@@ -82,7 +84,7 @@ class HopperGatherGemm {
   }
 
  private:
-  /// One word of the taps that the tile uses, and of those that this warpgroup's subtiles use.
+  /// One word of the taps that the tile uses, and of those that this warp's subtiles use.
   template <int kSubtiles>
   struct Taps {
     uint32_t tile, subtile[kSubtiles];
@@ -90,6 +92,13 @@ class HopperGatherGemm {
 
   __device__ int splits() const { return Shape::kConfig.is_general() ? operands_.splits : 1; }
   __device__ static int split() { return cuda::ptx::get_sreg_cluster_ctarank(); }
+
+  __device__ static int first_subtile_of(int warp) {
+    if (warp < kConsumerWarps) return warp / kWarpgroupWarps * kConsumerSubtiles;
+    return warp % kStepWarps * kProducerSubtiles;
+  }
+  __device__ int producer_subtile() const { return kStepWarps > 1 ? first_subtile_ : 0; }
+  __device__ bool leads_step() const { return producer_subtile() == 0 && lane_index() == 0; }
 
   __device__ int first_group(int tile) const {
     return tile / operands_.column_tiles * Shape::kGroups;
@@ -133,20 +142,21 @@ class HopperGatherGemm {
   __device__ void produce() {
     const int steps_per_tap = operands_.steps_per_tap;
     // This warp's next step, counted from the block's first, and from the current word's first.
-    uint32_t position = warp_;
-    int step = warp_;
+    uint32_t position = warp_ / kStepWarps;
+    int step = position;
     for (uint32_t nth = 0;; ++nth) {
       // Whoever has a tile's first step was the first to run out of work.
-      if (step == 0 && lane_index() == 0) claim_tile(nth);
+      if (step == 0 && leads_step()) claim_tile(nth);
       const int tile = await_tile(nth);
       if (tile >= tiles_) break;
-      const auto reader = rows_.source_reader(first_group(tile), lane_index() / 8);
+      const auto reader =
+          rows_.source_reader(first_group(tile) + 2 * producer_subtile(), lane_index() / 8);
       const std::byte* weights = operands_.weights + int64_t{tile % operands_.column_tiles} *
                                                          rows_.taps() * steps_per_tap *
                                                          Shape::kWeightBytes;
 
       for (int first_tap = 0; first_tap < rows_.taps(); first_tap += kWordTaps) {
-        const auto taps = combine<kTileSubtiles>(load_group_mask(tile, first_tap));
+        const auto taps = combine<kProducerSubtiles>(load_group_mask(tile, first_tap));
         for (uint32_t pending = taps.tile; pending != 0;) {
           if (step >= steps_per_tap) {
             step -= steps_per_tap;
@@ -170,11 +180,11 @@ class HopperGatherGemm {
 
   /// Eight lanes copy a row, so each instruction moves four whole cache lines.
   __device__ void fill_stage(uint32_t position, const typename Rows::SourceReader& reader,
-                             const Taps<kTileSubtiles>& taps, int bit, int tap, int step,
+                             const Taps<kProducerSubtiles>& taps, int bit, int tap, int step,
                              const std::byte* weights) {
-    SourceVector sources[kTileSubtiles][4];
+    SourceVector sources[kProducerSubtiles][4];
 #pragma unroll
-    for (int subtile = 0; subtile < kTileSubtiles; ++subtile) {
+    for (int subtile = 0; subtile < kProducerSubtiles; ++subtile) {
       if ((taps.subtile[subtile] >> bit & 1) == 0) continue;
 #pragma unroll
       for (int i = 0; i < 4; ++i)
@@ -183,7 +193,7 @@ class HopperGatherGemm {
 
     const int stage = position % kStages;
     if (position >= kStages) shared_.drained[stage].wait(position / kStages - 1);
-    if (lane_index() == 0) {
+    if (leads_step()) {
       shared_.filled[stage].arrive_after_bulk_copy(shared_.stages[stage] + kInputBytes, weights,
                                                    Shape::kWeightBytes);
     }
@@ -195,9 +205,10 @@ class HopperGatherGemm {
     // Lanes past the end of the row treat every source as missing.
     const uint32_t source_limit = column_byte < operands_.input_bytes ? INT32_MAX : 0;
     const bool is_read = unit < 4 || step + 1 < operands_.steps_per_tap || !ends_on_half_step();
-    const uint32_t team_rows = shared_address(shared_.stages[stage]) + 4 * team * kRowBytes;
+    const uint32_t team_rows = shared_address(shared_.stages[stage]) +
+                               producer_subtile() * kSubtileBytes + 4 * team * kRowBytes;
 #pragma unroll
-    for (int subtile = 0; subtile < kTileSubtiles; ++subtile) {
+    for (int subtile = 0; subtile < kProducerSubtiles; ++subtile) {
       if ((taps.subtile[subtile] >> bit & 1) == 0 || !is_read) continue;
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
@@ -321,7 +332,7 @@ class HopperGatherGemm {
   const GemmOperands& operands_;
   Shared& shared_;
   int tiles_;
-  /// This warp's place in its warpgroup, and the first subtile that the warpgroup serves.
+  /// This warp's place in its warpgroup, and the first subtile that it serves.
   int warp_, first_subtile_;
 };
 

@@ -24,7 +24,7 @@ struct MmaLayout {
   static constexpr int kRowLaneBits = 0b00011;
 
   __host__ __device__ static constexpr int vector_width(int columns) {
-    return min_of(columns / kLanes, 8);
+    return min_of((columns & -columns) / kLanes, 8);
   }
   /// A row's four lanes load this much of it at once.
   __host__ __device__ static constexpr int slice_bytes(int step_bytes) {

@@ -41,7 +41,9 @@ __global__ void __launch_bounds__(Shape::kThreads)
                          const __grid_constant__ GemmOperands operands,
                          const __grid_constant__ Epilogue epilogue) {
   using Tile = WarpTile<Math, Shape, Rows>;
+  constexpr int kStageBytes = Shape::kWeightBytes;
   static_assert(Shape::kDepth == 2 && Shape::kGroups == Shape::kWarps);
+  static_assert(kStageBytes % (Shape::kThreads * 16) == 0);
   extern __shared__ __align__(16) std::byte weight_stages[];
 
   await_earlier_kernels();
@@ -49,36 +51,45 @@ __global__ void __launch_bounds__(Shape::kThreads)
   const int column_tile = blockIdx.x % operands.column_tiles;
   const int first_group = blockIdx.x / operands.column_tiles * Shape::kGroups;
   if (first_group * kGroupSlots >= rows.count()) return;
-  Tile tile(rows, first_group + warp_index());
+  const int group = first_group + warp_index();
+  Tile tile(rows, group);
   TapCursor<Rows, Shape::kGroups> cursor(rows, first_group);
 
-  // The position of the loads, one step ahead of the products. Sources are a further tap ahead.
+  // The position of the loads, one step ahead of the products. Sources are a further step ahead.
   int tap = cursor.next();
   int step = 0;
+  if constexpr (requires { rows.prefetch_sources(0, 0); }) {
+    // A step is shorter than a read from device memory.
+    if (lane_index() < rows.taps()) rows.prefetch_sources(group, lane_index());
+    __syncwarp();
+  }
   SourceVector sources = tile.sources(tap);
-  int next_tap = cursor.next();
-  SourceVector next_sources = tile.sources(next_tap);
+  const std::byte* weights =
+      operands.weights + threadIdx.x * 16 +
+      int64_t{column_tile} * rows.taps() * operands.steps_per_tap * kStageBytes;
+  std::byte* stages = held_in_register(weight_stages);
 
   typename Tile::Fragment loaded;
   SourceVector loaded_sources;
   int loaded_step;
   bool loaded_any;
   const auto load_step = [&](int stage) {
-    const int64_t packed =
-        (int64_t{column_tile} * rows.taps() + tap) * operands.steps_per_tap + step;
-    copy_block_async<Shape::kThreads>(weight_stages + stage * Shape::kWeightBytes,
-                                      operands.weights + packed * Shape::kWeightBytes,
-                                      Shape::kWeightBytes);
     loaded = Tile::gather(operands, sources, step);
+    const std::byte* from =
+        weights +
+        uint64_t{static_cast<uint32_t>(tap * operands.steps_per_tap + step)} * kStageBytes;
+#pragma unroll
+    for (int at = 0; at < kStageBytes; at += Shape::kThreads * 16) {
+      copy_async(shared_address(stages) + stage * kStageBytes + threadIdx.x * 16 + at, from + at);
+    }
+    __pipeline_commit();
     loaded_sources = sources;
     loaded_step = step;
     loaded_any = __any_sync(kFullWarp, (sources.x & sources.y & sources.z & sources.w) >= 0);
     if (++step < operands.steps_per_tap) return;
     step = 0;
-    tap = next_tap;
-    sources = next_sources;
-    next_tap = cursor.next();
-    next_sources = tile.sources(next_tap);
+    tap = cursor.next();
+    sources = tile.sources(tap);
   };
 
   load_step(0);
@@ -94,7 +105,7 @@ __global__ void __launch_bounds__(Shape::kThreads)
     __pipeline_wait_prior(0);
     __syncthreads();  // This stage has landed, and every warp is done with the other.
     if (!last) load_step(stage ^ 1);
-    if (has_rows) tile.multiply(fragment, weight_stages + stage * Shape::kWeightBytes);
+    if (has_rows) tile.multiply(fragment, stages + stage * kStageBytes);
     if (last) break;
   }
   tile.finish(epilogue, column_tile);

@@ -41,16 +41,16 @@ class WarpTile {
   __device__ static Fragment gather(const GemmOperands& operands, SourceVector sources, int step) {
     const int first = step * Shape::kStepBytes + lane_index() % 4 * kPieceBytes;
     const RowAddresses input(operands, first);
-    Fragment fragment = {};
+    Fragment fragment;
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
-      const int source = element(sources, row);
+      const uint32_t source = element(sources, row);
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
-        if (source >= 0 && first + slice * kSliceBytes < operands.input_bytes) {
-          fragment.pieces[slice][row] =
-              __ldg(reinterpret_cast<const Piece*>(input[source] + slice * kSliceBytes));
-        }
+        // Lanes past the end of the row treat every source as missing.
+        const uint32_t limit = first + slice * kSliceBytes < operands.input_bytes ? INT32_MAX : 0;
+        load_or_zero(fragment.pieces[slice][row], input[source] + slice * kSliceBytes, source,
+                     limit);
       }
     }
     return fragment;
@@ -96,6 +96,26 @@ class WarpTile {
   }
 
  private:
+  /// Only the load is predicated. From an `if`, the compiler would also put each address behind its
+  /// predicate, and the loads would leave one by one.
+  __device__ static void load_or_zero(Piece& to, const std::byte* from, uint32_t source,
+                                      uint32_t limit) {
+    to = {};
+    if constexpr (kParts == 2) {
+      asm volatile(
+          "{ .reg .pred exists; setp.lt.u32 exists, %5, %6;\n"
+          "  @exists ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+          : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w)
+          : "l"(from), "r"(source), "r"(limit));
+    } else {
+      asm volatile(
+          "{ .reg .pred exists; setp.lt.u32 exists, %3, %4;\n"
+          "  @exists ld.global.nc.v2.b32 {%0, %1}, [%2]; }"
+          : "+r"(to.x), "+r"(to.y)
+          : "l"(from), "r"(source), "r"(limit));
+    }
+  }
+
   __device__ static uint2 part_of(uint2 piece, int) { return piece; }
   __device__ static uint2 part_of(uint4 piece, int part) {
     return part == 0 ? uint2{piece.x, piece.y} : uint2{piece.z, piece.w};

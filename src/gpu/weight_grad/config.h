@@ -33,9 +33,10 @@ struct WeightGradConfig {
     return 32 * (tap_warps + output_warps * input_warps * pair_warps);
   }
   constexpr int pairs(int element_bytes) const { return step_pairs * 2 / element_bytes; }
-  /// For mma.sync, padded so that the rows of a load fall in different banks. wgmma swizzles them.
+  /// So that the rows of a load fall in different banks, wide elements are padded and 16-bit ones
+  /// swizzled. Padding by half a sector would make cp.async fetch every other row twice.
   constexpr int row_bytes(int element_bytes) const {
-    return (tile + (hopper ? 0 : 8)) * element_bytes;
+    return (tile + (element_bytes == 2 ? 0 : 8)) * element_bytes;
   }
   constexpr int stage_bytes(int element_bytes) const {
     if (tap_warps > 0) return (tap_warps + 1) * kPanelBytes;
@@ -43,13 +44,6 @@ struct WeightGradConfig {
   }
   constexpr int shared_bytes(int element_bytes) const {
     return stages * stage_bytes(element_bytes) + (hopper ? 1024 : 0);
-  }
-
-  /// Each tile gathers its share of both rows again, and a gather has a fixed cost. wgmma takes
-  /// three quarters of the time. The narrow kernel gains only while one tile covers the layer.
-  constexpr double cost(int64_t tiles) const {
-    if (tap_warps > 0 && tiles == 1) return 0.6 * (tile + 16);
-    return static_cast<double>(tiles) * (tile + 16) * (hopper ? 0.75 : 1);
   }
 };
 
@@ -62,6 +56,7 @@ inline constexpr auto kWeightGradConfigs = std::to_array<WeightGradConfig>({
     {64, 2, 2, 2, 64, 4, 2, 4},
     {96, 2, 2, 1, 32, 4, 3},
     {128, 2, 4, 1, 32, 4, 2, 4},
+    {128, 2, 2, 1, 32, 4, 2},
     {64, 4, 1, 1, 32, 4, 4, 2, true},
     {128, 4, 1, 1, 32, 5, 2, 2, true},
     {16, 1, 1, 1, 64, 3, 3, 2, false, 9},

@@ -24,25 +24,30 @@ __device__ void for_each_batch(int64_t rows, int column_blocks, const Body& body
   }
 }
 
-/// Adds up the block's threads, and calls `store(column, first total, second total)`.
+/// Adds up the block's threads in pairs, which keeps more digits than one running sum, and calls
+/// `store(column, first total, second total)`.
 template <class ChannelVector, class Store>
-__device__ void add_threads(const ChannelVector& vector,
-                            const typename ChannelVector::Values (&own)[2], int64_t columns,
-                            const Store& store) {
+__device__ void add_threads(const ChannelVector& vector, typename ChannelVector::Values (&own)[2],
+                            int64_t columns, const Store& store) {
   __shared__ typename ChannelVector::Values parts[2][kThreads];
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;
-  parts[0][thread] = own[0];
-  parts[1][thread] = own[1];
-  __syncthreads();
+  for (int rows = blockDim.y;; rows = ceil_div(rows, 2)) {
+    const int kept = ceil_div(rows, 2);
+    if (threadIdx.y < rows) parts[0][thread] = own[0], parts[1][thread] = own[1];
+    __syncthreads();
+    if (rows == 1) break;
+    if (threadIdx.y + kept >= rows) continue;
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const auto other = parts[which][thread + kept * blockDim.x];
+#pragma unroll
+      for (int i = 0; i < ChannelVector::kSize; ++i) own[which][i] += other[i];
+    }
+  }
   const int column = vector.column() - threadIdx.x * ChannelVector::kSize + thread;
   if (thread >= blockDim.x * ChannelVector::kSize || column >= columns) return;
-  typename ChannelVector::Sum totals[2] = {};
-  for (int row = 0; row < blockDim.y; ++row) {
-    const int lane = row * blockDim.x + thread / ChannelVector::kSize;
-    totals[0] += parts[0][lane][thread % ChannelVector::kSize];
-    totals[1] += parts[1][lane][thread % ChannelVector::kSize];
-  }
-  store(column, totals[0], totals[1]);
+  const int lane = thread / ChannelVector::kSize, i = thread % ChannelVector::kSize;
+  store(column, parts[0][lane][i], parts[1][lane][i]);
 }
 
 /// The block's first row is subtracted from every value, so that a large mean costs no digits.

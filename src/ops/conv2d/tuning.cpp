@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "gpu/costs.h"
+
 namespace hotlayers::conv {
 namespace {
 
@@ -33,14 +35,17 @@ Rank rank(const ConvPlan& plan, const DeviceFacts& device) {
                        ceil_div(ceil_div(slots, config->pixels), plan.pixel_blocks)};
   }
   const int source_bytes = problem.source_channels() * size_of(problem.dtype);
-  return {true, std::get<GemmConfig>(plan.config)
-                    .cost(slots, source_bytes, problem.target_channels(), device.multiprocessors)};
+  return {true, gpu::streamed_cost(std::get<GemmConfig>(plan.config), slots, source_bytes,
+                                   problem.target_channels(), device)};
 }
 
 Rank rank(const WeightGradPlan& plan, const DeviceFacts& device) {
   const GradSplit& split = plan.split;
   const auto* config = std::get_if<HopperGradConfig>(&plan.config);
-  if (config == nullptr) return {true, std::get<WeightGradConfig>(plan.config).cost(split.tiles())};
+  if (config == nullptr) {
+    const auto& portable = std::get<WeightGradConfig>(plan.config);
+    return {true, gpu::weight_grad_cost(portable, split.tiles(), device)};
+  }
   // Partial sums are written, and read again, at about 16 bytes a cycle.
   const double partials = static_cast<double>(split.partial_offset(split.blocks(), split.tiles())) /
                           device.multiprocessors / 2;

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
   constexpr int kRowsAtOnce = Shape::kThreads / kRowUnits;
   constexpr int kAhead = Shape::kStages - 1;
   static_assert(Shape::kThreads % kRowUnits == 0 && Shape::kPairs % kRowsAtOnce == 0);
-  extern __shared__ __align__(16) std::byte stages[];
+  extern __shared__ __align__(128) std::byte stages[];
 
   // Blocks that read the same pixels are neighbours, so they run together and share L2.
   const int tile = blockIdx.x % p.split.tiles();

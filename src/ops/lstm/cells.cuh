@@ -46,6 +46,29 @@ struct Place {
   __device__ bool is_last() const { return step == length - 1; }
 };
 
+/// A thread's elements in a buffer of [rows][D][units], which may be absent.
+template <class Element>
+class InRows {
+ public:
+  __device__ InRows(const Recurrence& layer, void* buffer, int direction, int unit)
+      : first_(pinned(static_cast<Element*>(buffer) + (direction * layer.padded_units() + unit))),
+        row_bytes_(pinned<uint32_t>(
+            buffer == nullptr ? 0 : layer.directions * layer.padded_units() * sizeof(Element))) {}
+
+  __device__ bool exists() const { return row_bytes_ != 0; }
+  /// Unsigned factors make this one instruction.
+  __device__ Element* operator[](uint32_t row) const {
+    auto* first = reinterpret_cast<std::byte*>(first_);
+    return in_global(reinterpret_cast<Element*>(first + uint64_t{row} * row_bytes_));
+  }
+
+ private:
+  Element* first_;
+  uint32_t row_bytes_;
+};
+
+/// A lone warp runs a turn's instructions one after another, and in a narrow layer those set the
+/// pace. So what every turn needs of the layer is kept in registers.
 template <class T, int kWidth>
 class CellsBase {
  public:
@@ -54,13 +77,20 @@ class CellsBase {
 
   __device__ CellsBase(const Recurrence& layer, Pass pass, int direction, int unit)
       : layer_(layer),
+        gates_(layer, layer.gates, direction, unit),
+        cells_(layer, layer.cells, direction, unit),
+        unit_stride_(pinned(layer.sequences.unit_stride)),
         direction_(direction),
         unit_(unit),
         reversed_(pinned<int>(layer.is_reversed(direction))),
         lead_(pinned(reversed_ == (pass == Pass::kBackward) ? kPrefetchSteps : -kPrefetchSteps)),
-        row_width_(pinned(layer.directions * layer.padded_units())),
-        in_row_(pinned(direction * layer.padded_units() + unit)),
-        in_outputs_(pinned(layer.sequences.offset_of(0, 0, direction, unit))) {}
+        units_(pinned(layer.units - unit)),
+        outputs_(pinned(layer.sequences.units - unit)),
+        rows_per_position_(pinned(layer.rows_per_position())),
+        first_rows_(pinned(layer.lengths.first_rows)),
+        output_(pinned(&layer.sequences.at<T>(0, 0, direction, unit))),
+        position_stride_(pinned(layer.sequences.position_stride)),
+        batch_stride_(pinned(layer.sequences.batch_stride)) {}
 
   __device__ int length_of(int sequence) const {
     const bool exists = sequence < layer_.batch && unit_ < layer_.padded_units();
@@ -73,9 +103,9 @@ class CellsBase {
     const int time = reversed_ && step < length ? length - 1 - step : step;
     Place place{step, sequence, length, length < 0 ? -1 : time,
                 max(min(time + lead_, length - 1), 0)};
-    if (layer_.is_packed) {
-      place.position = place.is_active() ? layer_.lengths.first_rows[time] : -1;
-      place.prefetched = layer_.lengths.first_rows[place.prefetched];
+    if (first_rows_ != nullptr) {
+      place.position = place.is_active() ? __ldg(first_rows_ + time) : -1;
+      place.prefetched = __ldg(first_rows_ + place.prefetched);
     }
     return place;
   }
@@ -88,22 +118,17 @@ class CellsBase {
 
   /// A zero weight times an infinite input leaves NaN in the units of padding.
   __device__ bool counts(const Place& place, int i) const {
-    return place.is_active() && unit_ + i < layer_.units;
+    return place.is_active() && i < units_;
   }
-  __device__ bool has_output(int i) const { return unit_ + i < layer_.sequences.units; }
+  __device__ bool has_output(int i) const { return i < outputs_; }
 
-  // Unsigned factors make each of these products one instruction, or two.
-  template <class Element>
-  __device__ Element* in_rows(void* buffer, const Place& place) const {
-    const uint32_t row = place.position * layer_.rows_per_position() + place.sequence;
-    return static_cast<Element*>(buffer) + (uint64_t{row} * row_width_ + in_row_);
+  __device__ uint32_t row_of(const Place& place) const {
+    return place.position * rows_per_position_ + place.sequence;
   }
 
   __device__ T* output(const Place& place) const {
-    const Sequences& all = layer_.sequences;
-    const int64_t at = in_outputs_ + static_cast<uint32_t>(place.position) * all.position_stride +
-                       static_cast<uint32_t>(place.sequence) * all.batch_stride;
-    return static_cast<T*>(all.data) + at;
+    return in_global(output_ + (static_cast<uint32_t>(place.position) * position_stride_ +
+                                static_cast<uint32_t>(place.sequence) * batch_stride_));
   }
 
   __device__ State& in_states(void* buffer, const Place& place) const {
@@ -112,6 +137,9 @@ class CellsBase {
   }
 
   const Recurrence& layer_;
+  InRows<Gates<T>> gates_;
+  InRows<T> cells_;
+  int64_t unit_stride_;
 
  private:
   /// A step is shorter than a read from device memory, so inputs are prefetched into L2 this far
@@ -119,8 +147,12 @@ class CellsBase {
   static constexpr int kPrefetchSteps = 6;
 
   int direction_, unit_, reversed_, lead_;
-  uint32_t row_width_, in_row_;
-  int64_t in_outputs_;
+  /// From this thread's first on.
+  int units_, outputs_;
+  int rows_per_position_;
+  const int32_t* first_rows_;
+  T* output_;
+  int64_t position_stride_, batch_stride_;
 };
 
 template <class Math, CellKind kKind, int kWidth>
@@ -128,7 +160,7 @@ class ForwardCells : public CellsBase<typename Math::Element, kWidth> {
   using T = typename Math::Element;
   using Cell = CellOf<kKind, PersistentNumerics<Math>>;
   using Base = CellsBase<T, kWidth>;
-  using Base::layer_;
+  using Base::cells_, Base::gates_, Base::layer_, Base::row_of;
   template <class Element>
   using Each = gpu::Vector<Element, kWidth>;
 
@@ -153,8 +185,8 @@ class ForwardCells : public CellsBase<typename Math::Element, kWidth> {
 
   __device__ void fetch(const Place& place) {
     if (!place.has_row()) return;
-    gpu::prefetch_l2(gates(Base::ahead(place)));
-    inputs_.load(gates(place));
+    gpu::prefetch_l2(gates_[row_of(Base::ahead(place))]);
+    inputs_.load(gates_[row_of(place)]);
   }
 
   __device__ void prepare(const Place&, const State& state) {
@@ -183,26 +215,22 @@ class ForwardCells : public CellsBase<typename Math::Element, kWidth> {
     state = state_;
     T* output = this->output(place);
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i, output += layer_.sequences.unit_stride) {
+    for (int i = 0; i < kWidth; ++i, output += this->unit_stride_) {
       if (this->has_output(i)) *output = static_cast<T>(hidden_[i]);
     }
     if (place.is_last()) {
       this->in_states(layer_.hidden_states, place) = hidden_;
       this->in_states(layer_.cell_states, place) = state_;
     }
-    if (layer_.cells == nullptr) return;
+    if (!cells_.exists()) return;
     Each<Gates<T>> sums;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) sums[i] = sums_[i].template as<T>();
-    sums.store(gates(place));
-    narrow(previous_).store(this->template in_rows<T>(layer_.cells, place));
+    sums.store(gates_[row_of(place)]);
+    narrow(previous_).store(cells_[row_of(place)]);
   }
 
  private:
-  __device__ Gates<T>* gates(const Place& place) const {
-    return this->template in_rows<Gates<T>>(layer_.gates, place);
-  }
-
   __device__ static Each<T> narrow(const Each<float> wide) {
     Each<T> result;
 #pragma unroll
@@ -220,7 +248,7 @@ class BackwardCells : public CellsBase<typename Math::Element, kWidth> {
   using T = typename Math::Element;
   using Cell = CellOf<kKind, PersistentNumerics<Math>>;
   using Base = CellsBase<T, kWidth>;
-  using Base::layer_;
+  using Base::cells_, Base::gates_, Base::layer_, Base::row_of;
   template <class Element>
   using Each = gpu::Vector<Element, kWidth>;
 
@@ -229,31 +257,32 @@ class BackwardCells : public CellsBase<typename Math::Element, kWidth> {
   using typename Base::State;
 
   __device__ BackwardCells(const Recurrence& layer, int direction, int unit)
-      : Base(layer, Pass::kBackward, direction, unit) {}
+      : Base(layer, Pass::kBackward, direction, unit),
+        kept_grads_(layer, layer.gate_grads, direction, unit) {}
 
   __device__ Message start(const Place&, State&) const { return {}; }
 
   __device__ void fetch(const Place& place) {
     if (!place.has_row()) return;
     const Place later = Base::ahead(place);
-    gpu::prefetch_l2(this->template in_rows<Gates<T>>(layer_.gates, later));
-    gpu::prefetch_l2(this->template in_rows<T>(layer_.cells, later));
+    gpu::prefetch_l2(gates_[row_of(later)]);
+    gpu::prefetch_l2(cells_[row_of(later)]);
     if (this->has_output(0)) gpu::prefetch_l2(this->output(later));
-    gates_.load(this->template in_rows<Gates<T>>(layer_.gates, place));
-    previous_.load(this->template in_rows<T>(layer_.cells, place));
+    sums_.load(gates_[row_of(place)]);
+    previous_.load(cells_[row_of(place)]);
     const T* output_grad = this->output(place);
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i, output_grad += layer_.sequences.unit_stride) {
+    for (int i = 0; i < kWidth; ++i, output_grad += this->unit_stride_) {
       if (this->has_output(i)) output_grads_[i].load(output_grad);
     }
   }
 
   __device__ void prepare(const Place& place, State& state) {
-    const Each<Gates<T>> gates = gates_.get();
+    const Each<Gates<T>> sums = sums_.get();
     const Each<T> previous = previous_.get();
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      const Cell cell(gates[i].template as<float>(), static_cast<float>(previous[i]));
+      const Cell cell(sums[i].template as<float>(), static_cast<float>(previous[i]));
       slopes_[i] = pinned(cell.slopes());
       hidden_grads_[i] = static_cast<float>(output_grads_[i].get());
     }
@@ -281,7 +310,7 @@ class BackwardCells : public CellsBase<typename Math::Element, kWidth> {
   __device__ void store(const Place& place, State& state) const {
     if (!place.has_row()) return;
     state = state_grads_;
-    gate_grads_.store(this->template in_rows<Gates<T>>(layer_.gate_grads, place));
+    gate_grads_.store(kept_grads_[row_of(place)]);
   }
 
   /// An empty sequence passes the final state's gradient on as it is.
@@ -296,7 +325,8 @@ class BackwardCells : public CellsBase<typename Math::Element, kWidth> {
   }
 
  private:
-  gpu::Fetched<Each<Gates<T>>> gates_;
+  InRows<Gates<T>> kept_grads_;
+  gpu::Fetched<Each<Gates<T>>> sums_;
   gpu::Fetched<Each<T>> previous_;
   gpu::Fetched<T> output_grads_[kWidth];
   typename Cell::Slopes slopes_[kWidth];

@@ -2,7 +2,6 @@
 
 #include <cuda/atomic>
 
-#include "gpu/async_copy.cuh"
 #include "ops/lstm/persistent.cuh"
 #include "ops/lstm/time_loop.h"
 
@@ -15,17 +14,14 @@ namespace {
 ///
 /// A sender empties its place half a ring ahead. Every block has left that slot, since none lags
 /// by more than two steps. A fence every few turns, on both sides, orders the emptying
-/// before the reads that come half a ring later, less a turn.
-///
-/// With a second buffer, a receiver copies the next turn's slot while it multiplies, and polls only
-/// if that copy came too early.
+/// before the reads that come half a ring later.
 class GridExchange {
   /// A NaN in every type, as is the word below it.
   static constexpr uint32_t kEmpty = 0xFFFFFFFF;
   static constexpr int kFenceInterval = 7;
   /// The packets that a thread has registers to read at once.
   static constexpr int kBatch = 4;
-  static_assert(2 * kMaxTiles <= kRingSlots / 2 && 2 * kFenceInterval + 1 < kRingSlots / 2);
+  static_assert(2 * kMaxTiles <= kRingSlots / 2 && 2 * kFenceInterval < kRingSlots / 2);
 
  public:
   struct Route {
@@ -35,7 +31,7 @@ class GridExchange {
 
   __device__ GridExchange(const Plan& plan, const Launch& launch, std::byte* shared)
       : plan_(plan),
-        ring_(launch.ring + int64_t{(blockIdx.y * gridDim.x + blockIdx.x) / plan.blocks} * kRingSlots * slot_bytes()),
+        ring_(launch.ring + int64_t{team_in_launch()} * kRingSlots * slot_bytes()),
         shared_(shared) {
     if (threadIdx.x == 0) __mbarrier_init(barrier(), kProductThreads);
     __syncthreads();
@@ -65,16 +61,10 @@ class GridExchange {
     const int warp = threadIdx.x / gpu::kWarpSize;
     const int column = warp & ((1 << column_bits) - 1);
     if (column < plan_.columns) {
-      const auto part_of = [&](Turn each) {
-        return Part{shared_ + vector_at(plan_, buffer_of(each), column),
-                    ring_ + (slot_at(each.count(plan_)) + column * plan_.vector_bytes),
-                    ((warp >> column_bits) * gpu::kWarpSize + gpu::lane_index()) * 16,
-                    (kProductThreads >> column_bits) * 16};
-      };
-      const bool reads_ahead = plan_.buffers > 1;
-      const Part part = part_of(turn);
-      if (!(reads_ahead && turn.count(plan_) > 0 && was_copied(part))) collect(part);
-      if (reads_ahead) start_copy(part_of(turn.next(plan_)));
+      collect(shared_ + vector_at(plan_, 0, column),
+              ring_ + (slot_at(turn.count(plan_)) + column * plan_.vector_bytes),
+              (warp >> column_bits) * gpu::kWarpSize + gpu::lane_index(),
+              kProductThreads >> column_bits);
     }
     // A second named barrier would do, but racecheck mistakes it for the one where the roles meet.
     const auto token = __mbarrier_arrive(barrier());
@@ -82,43 +72,14 @@ class GridExchange {
     }
   }
 
-  __device__ int buffer_of(Turn turn) const { return turn.count(plan_) & (plan_.buffers - 1); }
+  __device__ static int buffer_of(Turn) { return 0; }
 
  private:
-  /// A thread's packets of a vector.
-  struct Part {
-    std::byte* to;
-    const std::byte* from;
-    int first, stride;
-  };
-
-  __device__ static uint32_t highest_word(const uint4& packet) {
-    return max(max(packet.x, packet.y), max(packet.z, packet.w));
-  }
-
-  __device__ void start_copy(const Part& part) const {
-#pragma unroll 1
-    for (int at = part.first; at < plan_.vector_bytes; at += part.stride) {
-      __pipeline_memcpy_async(part.to + at, part.from + at, 16);
-    }
-    __pipeline_commit();
-  }
-
-  __device__ bool was_copied(const Part& part) const {
-    gpu::wait_for_copies<0>();
-    uint32_t highest = 0;
-#pragma unroll 2
-    for (int at = part.first; at < plan_.vector_bytes; at += part.stride) {
-      highest = max(highest, highest_word(*reinterpret_cast<const uint4*>(part.to + at)));
-    }
-    return highest != kEmpty;
-  }
-
   /// Copies a vector as it arrives.
-  __device__ void collect(const Part& part) const {
-    const auto [to, from, first, stride] = part;
+  __device__ void collect(std::byte* to, const std::byte* from, int thread, int threads) const {
+    const int stride = threads * 16;
 #pragma unroll 1
-    for (int at = first; at < plan_.vector_bytes;) {
+    for (int at = thread * 16; at < plan_.vector_bytes;) {
       uint4 packets[kBatch] = {};
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
@@ -126,7 +87,9 @@ class GridExchange {
       }
       uint32_t highest = 0;
 #pragma unroll
-      for (const uint4& packet : packets) highest = max(highest, highest_word(packet));
+      for (const uint4& packet : packets) {
+        highest = max(max(highest, max(packet.x, packet.y)), max(packet.z, packet.w));
+      }
       if (highest == kEmpty) continue;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i, at += stride) {
@@ -140,6 +103,9 @@ class GridExchange {
     cuda::atomic_thread_fence(cuda::memory_order_acq_rel, cuda::thread_scope_device);
   }
 
+  __device__ int team_in_launch() const {
+    return (blockIdx.y * gridDim.x + blockIdx.x) / plan_.blocks;
+  }
   __device__ __mbarrier_t* barrier() const { return reinterpret_cast<__mbarrier_t*>(shared_); }
   __device__ int slot_bytes() const { return plan_.columns * plan_.vector_bytes; }
   __device__ int slot_at(uint32_t turn) const { return turn % kRingSlots * slot_bytes(); }
@@ -164,8 +130,7 @@ class GridExchange {
 
 }  // namespace
 
-void recur_in_grid(const Context& context, const Wave& wave, const Plan& plan,
-                   std::byte* ring) {
+void recur_in_grid(const Context& context, const Wave& wave, const Plan& plan, std::byte* ring) {
   for (int first = 0; first < plan.teams; first += plan.resident_teams) {
     gpu::check(cudaMemsetAsync(ring, 0xFF, plan.ring_bytes(), context.stream));
     launch_teams<GridExchange>(context, wave, plan,

@@ -140,10 +140,7 @@ __global__ void __launch_bounds__(kProductThreads + kMaxCellThreads, 1)
     recur(const __grid_constant__ Wave wave, const __grid_constant__ Plan plan, Launch launch) {
   const Recurrence& layer = wave.layers[blockIdx.y];
   extern __shared__ __align__(16) std::byte memory[];
-  // The address goes through a shuffle, or the compiler would read a slow special register for it
-  // in every turn.
-  auto* shared = static_cast<std::byte*>(
-      __cvta_shared_to_generic(__shfl_sync(gpu::kFullWarp, gpu::shared_address(memory), 0)));
+  std::byte* shared = gpu::held_in_register(memory);
 
   // The padding of the vectors meets zero weights, so it only has to be finite.
   for (int at = plan.vectors_at + threadIdx.x * 16; at < plan.sums_at; at += plan.threads * 16) {

@@ -17,15 +17,13 @@ int count_resident(const Plan& plan, const DeviceFacts& device) {
 int count_buffers(const Config& config) {
   // A cluster's blocks send the next step's vectors while this step's are still being read.
   if (config.scope == Scope::kCluster) return 2 * config.tiles;
-  if (config.scope == Scope::kBlock) return config.tiles;
-  // With fewer tiles, the next turn's vectors are not there yet when a turn begins.
-  return config.tiles >= 3 ? 2 : 1;
+  return config.scope == Scope::kBlock ? config.tiles : 1;
 }
 
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, const Config& config) {
-  constexpr std::array kNames{"stepwise", "block", "cluster", "grid"};
+  constexpr std::array kNames{"stepwise", "block", "cluster", "grid", "wide cluster"};
   out << kNames.at(static_cast<size_t>(config.scope)) << (config.folds ? ", folded" : "");
   if (config.overlap > 1) out << ", " << config.overlap << " layers by " << config.window;
   if (config.scope == Scope::kStepwise) return out;
@@ -59,17 +57,12 @@ Plan::Plan(const Problem& problem, Pass pass, const Config& config, const Target
 
   // Clamped, so that a size that is far too large cannot overflow.
   buffer_bytes = columns * std::min(vector_stride, target.device.shared_bytes_per_block);
-  const auto lay_out = [&](int count) {
-    buffers = count;
-    vectors_at = 2 * kMaxTiles * sizeof(uint64_t);
-    sums_at = vectors_at + buffers * buffer_bytes;
-    states_at = sums_at + 2 * sums_bytes;
-    lengths_at = states_at + tiles * kMaxCellThreads * width * 4;
-    weights_at = lengths_at + tiles * kMaxCellThreads * 4;
-    shared_bytes = weights_at + std::min(spilled_slices, 1024) * kProductThreads * 64;
-  };
-  lay_out(count_buffers(config));
-  if (scope == Scope::kGrid && shared_bytes > target.device.shared_bytes_per_block) lay_out(1);
+  vectors_at = 2 * kMaxTiles * sizeof(uint64_t);
+  sums_at = vectors_at + count_buffers(config) * buffer_bytes;
+  states_at = sums_at + 2 * sums_bytes;
+  lengths_at = states_at + tiles * kMaxCellThreads * width * 4;
+  weights_at = lengths_at + tiles * kMaxCellThreads * 4;
+  shared_bytes = weights_at + std::min(spilled_slices, 1024) * kProductThreads * 64;
 }
 
 bool Plan::fits(const DeviceFacts& device) const {

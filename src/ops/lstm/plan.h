@@ -11,12 +11,12 @@
 
 namespace hotlayers::lstm_detail {
 
-/// How far a team reaches.
-enum class Scope { kStepwise, kBlock, kCluster, kGrid };
+/// How far a team reaches. The last has a plan of its own, in wide_plan.h.
+enum class Scope { kStepwise, kBlock, kCluster, kGrid, kWideCluster };
 
 struct Config {
   Scope scope = Scope::kStepwise;
-  /// The units of a block: 16, 32, 64 or 128.
+  /// The units of a block: 16, 32, 64 or 128, or 48 in a wide cluster.
   int units = 0;
   /// A team has `tiles` tiles of `columns` sequences. It works on one while the others travel.
   int columns = 0, tiles = 0;
@@ -72,8 +72,8 @@ struct Plan : Config {
 
   /// What a team computes for one sequence in one step, and its stride in shared memory.
   int vector_bytes, vector_stride;
-  /// The size of a tile's vectors, and the buffers for them.
-  int buffer_bytes, buffers;
+  /// The size of a tile's vectors.
+  int buffer_bytes;
   /// From one column's partial sums to the next one's, in units.
   int sums_stride;
   int sums_bytes;

@@ -42,8 +42,8 @@ struct Project : StepItems<1> {
 };
 
 template <class Work>
-using PartialSums = gpu::Vector<float, Work::kRows>[kProductWarps][Work::kTiles * kMaxColumns]
-                                                   [kWarpUnits + 1];
+using PartialSums =
+    gpu::Vector<float, Work::kRows>[kProductWarps][Work::kTiles * kMaxColumns][kWarpUnits + 1];
 
 template <class Math, class Work>
 __global__ void __launch_bounds__(kProductThreads, 1)

@@ -94,7 +94,11 @@ struct Recurrence : Problem {
 
   HOTLAYERS_HOST_DEVICE int length_of(int sequence) const {
     if (lengths.of_sequences == nullptr) return steps;
-    return std::min(std::max(lengths.of_sequences[sequence] - lengths.skipped, 0), steps);
+    return std::min(std::max(lengths.of_sequences[sequence] - lengths.skipped, 0), int{steps});
+  }
+  /// In a packed batch, a team stops with its first sequence, which is its longest.
+  HOTLAYERS_HOST_DEVICE int steps_of_team(int first_sequence) const {
+    return is_packed ? std::max(length_of(first_sequence), 1) : steps;
   }
   /// The sequences that have a row at a step.
   int sequences_at(int step) const {

@@ -158,8 +158,8 @@ struct ProjectionStep : StepItems<kWidth> {
   template <class Numerics>
   HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
     const auto place = this->place_of(index, layer.padded_outputs());
-    this->template emit<typename Numerics::Element>(place, Vector<typename Numerics::Real>::at(
-                                                buffers.projection_sums, place.in_states));
+    this->template emit<typename Numerics::Element>(
+        place, Vector<typename Numerics::Real>::at(buffers.projection_sums, place.in_states));
   }
 };
 
@@ -175,7 +175,8 @@ struct ProjectionGradStep : StepItems<kWidth> {
   HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
     using T = typename Numerics::Element;
     const auto place = this->place_of(index, layer.padded_outputs());
-    const Vector<T> gradient = this->template collect<T, typename Numerics::Real>(place).template as<T>();
+    const Vector<T> gradient =
+        this->template collect<T, typename Numerics::Real>(place).template as<T>();
     Vector<T>::at(buffers.projection_operand, place.in_states) = gradient;
     Vector<T>::at(layer.projected_grads, place.in_rows) = gradient;
   }

@@ -19,6 +19,13 @@ __device__ Value pinned(const Value& value) {
   return cuda::std::bit_cast<Value>(words);
 }
 
+/// A pinned pointer has lost its address space, without which its accesses are slower.
+template <class Element>
+__device__ Element* in_global(Element* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 struct Launch {
   int first_team = 0;
   std::byte* ring = nullptr;
@@ -27,14 +34,13 @@ struct Launch {
 /// A block's share of a layer.
 struct Share {
   int direction, first_sequence, first_unit;
-  /// In a packed batch, a team stops with its first sequence, which is its longest.
   int steps;
 
   __device__ static Share of(const Recurrence& layer, const Plan& plan, const Launch& launch) {
     const int team = launch.first_team + blockIdx.x / plan.blocks;
     const int first = team / layer.directions * plan.tiles * plan.columns;
     return {team % layer.directions, first, static_cast<int>(blockIdx.x % plan.blocks * plan.units),
-            layer.is_packed ? max(layer.length_of(first), 1) : layer.steps};
+            layer.steps_of_team(first)};
   }
 };
 

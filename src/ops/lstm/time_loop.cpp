@@ -2,8 +2,10 @@
 
 #include <bit>
 #include <functional>
+#include <tuple>
 
 #include "core/gemm.h"
+#include "core/tuning_cache.h"
 #include "ops/lstm/for_each.h"
 #include "ops/lstm/packing.h"
 
@@ -18,6 +20,19 @@ std::optional<Target> target_of([[maybe_unused]] const Context& context) {
     }
   }
   return std::nullopt;
+}
+
+/// The rules weigh up to three hundred plans, and a call asks up to three times. A packed batch's
+/// choice depends on all its lengths, which seldom come again.
+Config cached_config(const Problem& problem, Pass pass, const Target& target) {
+  if (problem.is_packed) return choose_config(problem, pass, target);
+  const std::tuple key(problem.steps, problem.batch, problem.units, problem.outputs, problem.layers,
+                       problem.directions, problem.dtype, problem.projects, problem.reverse_only,
+                       pass, target.allow_tf32, target.portable, target.device.multiprocessors,
+                       target.device.resident_clusters, target.device.shared_bytes_per_block);
+  static TuningCache<std::decay_t<decltype(key)>, Config> cache;
+  const std::optional<Config> found = cache.find(key);
+  return found ? *found : cache.insert(key, choose_config(problem, pass, target));
 }
 
 /// A step has few cells, so a GPU gives each a thread. The CPU takes a vector of them at a time.
@@ -58,9 +73,10 @@ TimeLoop::TimeLoop(Arena& arena, const Context& context, const Problem& whole, P
                    const std::optional<Config>& forced)
     : pass_(pass) {
   const std::optional<Target> target = target_of(context);
-  config_ = target && !forced ? choose_config(whole, pass, *target) : forced.value_or(Config{});
+  config_ = target && !forced ? cached_config(whole, pass, *target) : forced.value_or(Config{});
   if (config_.folds) folded_.emplace(arena, context, whole, pass);
   const Problem problem = config_.folds ? whole.without_projection() : whole;
+  if (config_.scope == Scope::kWideCluster) return;
   if (target && config_.scope != Scope::kStepwise) {
     ring_ = arena.take(persistent_.emplace(problem, pass, config_, *target).ring_bytes());
     return;
@@ -100,6 +116,9 @@ void TimeLoop::run(const Context& context, const Wave& wave) const {
 
 void TimeLoop::loop(const Context& context, const Wave& wave) const {
   if constexpr (kHasCuda) {
+    if (config_.scope == Scope::kWideCluster) {
+      return recur_in_wide_clusters(context, wave.layers[0], WidePlan(wave.layers[0], config_));
+    }
     if (persistent_) {
       if (persistent_->scope == Scope::kBlock) return recur_in_blocks(context, wave, *persistent_);
       if (persistent_->scope == Scope::kGrid) {

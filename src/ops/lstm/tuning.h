@@ -2,16 +2,19 @@
 
 #include <vector>
 
-#include "ops/lstm/plan.h"
+#include "ops/lstm/wide_plan.h"
 
 namespace hotlayers::lstm_detail {
 
 /// Whether the rules may fold the projection, for any number of steps and sequences.
 bool may_fold(const Problem& problem);
 
-/// For each scope, size of block, number of tiles and overlap that can run the problem, the fewest columns
-/// that do not add a wave of teams.
+/// For each scope, size of block, number of tiles and overlap that can run the problem, the fewest
+/// columns that do not add a wave of teams.
 std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Target& target);
+
+/// Those of the kernel for large batches that fit the card.
+std::vector<WidePlan> candidate_wide_plans(const Problem& problem, Pass pass, const Target& target);
 
 /// The shipped rules: the candidate with the least estimated time, or else the stepwise path.
 Config choose_config(const Problem& problem, Pass pass, const Target& target);

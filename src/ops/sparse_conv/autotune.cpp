@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/tuning_cache.h"
+#include "gpu/costs.h"
 #include "gpu/runtime.h"
 #include "ops/sparse_conv/backends.h"
 #include "ops/sparse_conv/tuning.h"
@@ -34,8 +35,9 @@ Choice fastest(const Context& context, const ConvProblem& problem, const Choice&
     const float time = gpu::time_microseconds(context, [&] { run(each); });
     times.emplace_back(time, each);
     if (logs) {
-      std::clog << concat("hotlayers: sparse_conv of ", problem, ": ", config_of(each), ": ", time,
-                          " us", each == by_rule ? " (the rules' choice)\n" : "\n");
+      std::clog << concat("hotlayers: sparse_conv of ", problem, ": ", config_of(each), " [",
+                          gpu::index_of(config_of(each)), "]: ", time, " us",
+                          each == by_rule ? " (the rules' choice)\n" : "\n");
     }
   }
   return cache.insert(key, std::ranges::min(times).second);

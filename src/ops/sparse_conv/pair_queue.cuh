@@ -104,8 +104,9 @@ class PairQueue {
     return taken_ = min(tail_ - head_, wanted);
   }
 
-  /// Past what `take` said, it is garbage.
-  __device__ Pair operator[](int i) const { return storage_.pairs[(head_ + i) & (kCapacity - 1)]; }
+  /// Past what `take` said, they are garbage. They do not wrap around, if it always wants the same
+  /// power of two.
+  __device__ const Pair* taken() const { return storage_.pairs + (head_ & (kCapacity - 1)); }
 
  private:
   __device__ void list_groups() {

@@ -4,6 +4,8 @@
 #include <climits>
 #include <utility>
 
+#include "gpu/costs.h"
+
 namespace hotlayers::sparse {
 namespace {
 
@@ -61,8 +63,8 @@ std::pair<int, double> rank(const GemmConfig& config, const ConvProblem& problem
                             const DeviceFacts& device) {
   if (config.kernel == Kernel::kHopper) return {1, hopper_time(config, problem, device)};
   if (config.kernel == Kernel::kStreamed) {
-    return {3, config.cost(problem.rows, input_bytes(problem), problem.output_channels,
-                           device.multiprocessors)};
+    return {3, gpu::streamed_cost(config, problem.rows, input_bytes(problem),
+                                  problem.output_channels, device)};
   }
   // From 64 channels on, wgmma is faster. At 32 it is too, until every block has a few tiles over
   // which to spread the loading of all weights. A second column tile gathers every row again.

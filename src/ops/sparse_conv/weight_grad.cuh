@@ -1,5 +1,7 @@
 #pragma once
 
+#include <bit>
+
 #include "gpu/aligned_rows.h"
 #include "gpu/async_copy.cuh"
 #include "gpu/runtime.cuh"
@@ -19,6 +21,26 @@ struct WeightGradLaunch {
   void* partials;
 };
 
+/// The same 16 bytes of any row of a matrix, which are zeros if they lie past its end.
+template <class T>
+class GatheredUnit {
+ public:
+  __device__ GatheredUnit(const gpu::AlignedRows& rows, int byte)
+      : first_(gpu::held_in_register(reinterpret_cast<uint64_t>(rows.data + byte))),
+        pitch_(rows.stride * sizeof(T)),
+        exists_(byte < rows.columns * int{sizeof(T)}) {}
+
+  __device__ void copy(uint32_t to, uint32_t row, bool is_wanted) const {
+    gpu::copy_or_zero_async(to, reinterpret_cast<const void*>(first_ + uint64_t{row} * pitch_),
+                            !(is_wanted && exists_));
+  }
+
+ private:
+  uint64_t first_;
+  uint32_t pitch_;
+  bool exists_;
+};
+
 /// gradient[tap][output][input] = sum over the tap's pairs of output_grad[output] x
 /// features[input].
 ///
@@ -32,10 +54,13 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
   constexpr int kRowUnits = Shape::kTile * sizeof(T) / 16;
   constexpr int kAhead = Shape::kStages - 1 - Product::kStepsInFlight;
   static_assert(sizeof(typename Queue::Storage) <= kQueueBytes);
-  static_assert(Shape::kPairs * kRowUnits % Shape::kThreads == 0);
+  constexpr int kRowsAtOnce = std::bit_floor<unsigned>(Shape::kThreads / kRowUnits);
+  // So that a thread's rows are all swizzled alike.
+  static_assert(Shape::kPairs % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
   __shared__ typename Queue::Storage storage;
-  extern __shared__ __align__(16) std::byte pair_stages[];
-  std::byte* stages = pair_stages + -gpu::shared_address(pair_stages) % Product::kAlignment;
+  extern __shared__ __align__(128) std::byte pair_stages[];
+  std::byte* stages =
+      gpu::held_in_register(pair_stages + -gpu::shared_address(pair_stages) % Product::kAlignment);
 
   const int block = blockIdx.x % launch.plan.blocks;
   const int tile = blockIdx.x / launch.plan.blocks;
@@ -44,38 +69,50 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
   const TapBlocks blocks = find_tap_blocks(launch.table, launch.plan.blocks, [&](TapBlocks each) {
     return block < each.first + each.count;
   });
-  Queue queue(launch.table, blocks, block, storage);
+  Queue queue(launch.table, blocks, block, *gpu::held_in_register(&storage));
 
-  const auto load_step = [&](int stage) {
-    const int pairs = queue.take(Shape::kPairs);
-    const uint32_t first = gpu::shared_address(stages) + stage * Shape::kStageBytes;
+  // A thread copies one unit of every few rows.
+  const int row = gpu::held_in_register<int>(threadIdx.x / kRowUnits);
+  const int unit = threadIdx.x % kRowUnits;
+  const uint32_t own_place =
+      gpu::held_in_register(gpu::shared_address(stages) + Product::place(row, unit));
+  const GatheredUnit<T> outputs(launch.outputs, output_byte + 16 * unit);
+  const GatheredUnit<T> inputs(launch.inputs, input_byte + 16 * unit);
+  const auto load_step = [&](int stage_at) {
+    const int count = queue.take(Shape::kPairs);
+    if (count > 0 && (kRowsAtOnce * kRowUnits == Shape::kThreads || row < kRowsAtOnce)) {
+      // All pairs are read first, since a read of shared memory would wait for the copy before it.
+      typename Queue::Pair pairs[Shape::kPairs / kRowsAtOnce];
 #pragma unroll
-    for (int i = 0; i < Shape::kPairs * kRowUnits && pairs > 0; i += Shape::kThreads) {
-      const int row = (i + threadIdx.x) / kRowUnits;
-      const int unit = (i + threadIdx.x) % kRowUnits;
-      const auto copy = [&](uint32_t to, const gpu::AlignedRows& from, uint32_t source, int byte) {
-        const uint32_t pitch = from.stride * sizeof(T);
-        gpu::copy_or_zero_async(to, from.data + byte + uint64_t{source} * pitch,
-                                row >= pairs || byte >= from.columns * int{sizeof(T)});
-      };
-      const auto pair = queue[row];
-      const uint32_t to = first + Product::place(row, unit);
-      copy(to, launch.outputs, pair.output, output_byte + 16 * unit);
-      copy(to + Shape::kStageBytes / 2, launch.inputs, pair.input, input_byte + 16 * unit);
+      for (int i = 0; i < Shape::kPairs; i += kRowsAtOnce) {
+        pairs[i / kRowsAtOnce] = queue.taken()[row + i];
+      }
+#pragma unroll
+      for (int i = 0; i < Shape::kPairs; i += kRowsAtOnce) {
+        const uint32_t to = own_place + stage_at + Product::place(i, 0);
+        outputs.copy(to, pairs[i / kRowsAtOnce].output, row + i < count);
+        inputs.copy(to + Shape::kStageBytes / 2, pairs[i / kRowsAtOnce].input, row + i < count);
+      }
     }
     __pipeline_commit();
-    return pairs > 0 ? 1 : 0;
+    return count > 0 ? 1 : 0;
+  };
+  const auto next = [](int stage_at) {
+    return stage_at == (Shape::kStages - 1) * Shape::kStageBytes ? 0
+                                                                 : stage_at + Shape::kStageBytes;
   };
 
   // The first turns only load. One call of load_step keeps one copy of the queue's code.
   Product product;
-  for (int turn = -kAhead, loaded = 0; turn < loaded; ++turn) {
+  for (int turn = -kAhead, loaded = 0, read_at = 0, fill_at = 0; turn < loaded; ++turn) {
     if (turn >= 0) {
       __pipeline_wait_prior(kAhead - 1);
       __syncthreads();  // This step has landed, and every warp is done with the stage to be filled.
-      product.multiply(stages + turn % Shape::kStages * Shape::kStageBytes);
+      product.multiply(stages + read_at);
+      read_at = next(read_at);
     }
-    loaded += load_step((turn + kAhead) % Shape::kStages);
+    loaded += load_step(fill_at);
+    fill_at = next(fill_at);
   }
   __pipeline_wait_prior(0);
   using Sum = gpu::Accumulator<T>;

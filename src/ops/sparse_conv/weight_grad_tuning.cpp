@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cmath>
 #include <ranges>
+#include <utility>
+
+#include "gpu/costs.h"
 
 namespace hotlayers::sparse {
 namespace {
@@ -53,10 +56,13 @@ std::vector<WeightGradPlan> candidate_plans(const ConvProblem& problem, const De
 }
 
 WeightGradPlan plan_weight_grad(const ConvProblem& problem, const DeviceFacts& device) {
-  // Of equals, the first in the table wins.
-  const WeightGradConfig best = std::ranges::min(
-      runnable_configs(problem, device), {},
-      [&](const WeightGradConfig& config) { return config.cost(tiles_of(config, problem)); });
+  const auto rank = [&](const WeightGradConfig& config) -> std::pair<int, double> {
+    const int64_t tiles = tiles_of(config, problem);
+    // The narrow kernel gains only while one tile covers the layer.
+    if (config.tap_warps > 0) return {tiles == 1 ? 0 : 2, config.tile};
+    return {1, gpu::weight_grad_cost(config, tiles, device)};
+  };
+  const WeightGradConfig best = std::ranges::min(runnable_configs(problem, device), {}, rank);
   return {best, blocks_per_tile(best, problem, device)};
 }
 

@@ -18,17 +18,16 @@ class SlotOrder {
   static constexpr int kMaxSummaryBits = 24;
   static constexpr int kMaxChunks = 1 << (32 - kMaxSummaryBits);
 
-  /// A device-wide sort is ten launches, which cost a small map more than they can save it. So up
-  /// to this many rows, each block sorts a chunk by itself.
-  static constexpr int kMaxLocalRows = 1 << 17;
-  static constexpr int kLocalChunkRows = 8192;
+  static constexpr int kChunkRows = 1 << 17;
+  /// One block sorts up to this many rows, where a device-wide sort takes ten launches.
+  static constexpr int kMaxLocalRows = 8192;
 
   SlotOrder(const Window& window, int rows)
       : kernel_(window.kernel),
         taps_(window.taps),
         detail_bits_(std::min(window.taps, kMaxSummaryBits - 2 * window.rank)),
         summary_bits_(detail_bits_ + 2 * window.rank),
-        chunks_(std::clamp(ceil_div(rows, kMaxLocalRows), 1, kMaxChunks)),
+        chunks_(std::clamp(ceil_div(rows, kChunkRows), 1, kMaxChunks)),
         chunk_rows_(std::max(static_cast<int>(ceil_div(int64_t{rows}, chunks_)), 1)) {}
 
   /// A row's summary is the OR of this over its taps. The leading bits say on which sides of the
@@ -59,7 +58,9 @@ class SlotOrder {
     return chunk << kMaxSummaryBits | (~order & ((1U << summary_bits_) - 1));
   }
 
-  bool is_local() const { return chunks_ == 1; }
+  /// With one tap, there is none to skip.
+  bool sorts() const { return taps_.value() > 1; }
+  bool sorts_on_device() const { return sorts() && chunk_rows_.value() > kMaxLocalRows; }
   int chunks() const { return chunks_; }
   int summary_bits() const { return summary_bits_; }
 

@@ -11,35 +11,34 @@ using gpu::kWarpSize;
 
 constexpr int32_t kNone = GatherTable::kNone;
 
-struct ChunkJob {
+struct SortJob {
   static constexpr int kThreads = 512;
 
   const uint32_t* slot_keys;
   int32_t* ranks;
   int rows, bits;
 
-  int blocks() const { return ceil_div(rows, SlotOrder::kLocalChunkRows); }
+  int blocks() const { return rows > 0 ? 1 : 0; }
 };
 
-__global__ void __launch_bounds__(ChunkJob::kThreads)
-    sort_chunks(const __grid_constant__ gpu::Jobs<ChunkJob> jobs) {
-  constexpr int kItems = SlotOrder::kLocalChunkRows / ChunkJob::kThreads;
-  using Sort = cub::BlockRadixSort<uint32_t, ChunkJob::kThreads, kItems, int32_t, 5>;
+__global__ void __launch_bounds__(SortJob::kThreads)
+    sort_in_block(const __grid_constant__ gpu::Jobs<SortJob> jobs) {
+  constexpr int kItems = SlotOrder::kMaxLocalRows / SortJob::kThreads;
+  using Sort = cub::BlockRadixSort<uint32_t, SortJob::kThreads, kItems, int32_t, 5>;
   __shared__ Sort::TempStorage storage;
   gpu::await_earlier_kernels();
-  const auto [job, block] = jobs.mine();
-  const int first = block * SlotOrder::kLocalChunkRows;
+  const SortJob& job = jobs.mine().job;
   uint32_t keys[kItems];
   int32_t values[kItems];
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
-    values[i] = first + threadIdx.x * kItems + i;
+    values[i] = threadIdx.x * kItems + i;
     keys[i] = values[i] < job.rows ? job.slot_keys[values[i]] : UINT32_MAX;
   }
   Sort(storage).SortBlockedToStriped(keys, values, 0, job.bits);
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
-    const int slot = first + i * ChunkJob::kThreads + threadIdx.x;
+    const int slot = i * SortJob::kThreads + threadIdx.x;
     if (slot < job.rows) job.ranks[slot] = values[i];
   }
 }
@@ -121,7 +120,7 @@ TableBuilder::TableBuilder(Arena& arena, const std::vector<Shape>& shapes)
   for (const auto& [window, outputs] : shapes) {
     SlotOrder order(*window, outputs);
     int64_t first_row = front;
-    if (order.is_local()) {
+    if (!order.sorts_on_device()) {
       first_row = back -= outputs;
     } else {
       if (batches_.empty() || batches_.back().chunks + order.chunks() > SlotOrder::kMaxChunks) {
@@ -140,17 +139,16 @@ TableBuilder::TableBuilder(Arena& arena, const std::vector<Shape>& shapes)
 }
 
 void TableBuilder::finish(const Context& context, const std::vector<Target>& targets) {
-  std::vector<ChunkJob> chunks;
+  std::vector<SortJob> sorts;
   std::vector<FillJob> fills;
   for (size_t i = 0; i < drafts_.size(); ++i) {
     const TableDraft& draft = drafts_[i];
-    // With one tap, there is none to skip.
-    if (draft.order.is_local() && targets[i].table.taps > 1) {
-      chunks.push_back({draft.slot_keys, draft.ranks, draft.rows, draft.order.summary_bits()});
+    if (draft.order.sorts() && !draft.order.sorts_on_device()) {
+      sorts.push_back({draft.slot_keys, draft.ranks, draft.rows, draft.order.summary_bits()});
     }
     fills.push_back({targets[i], draft.sources, draft.ranks});
   }
-  gpu::launch_jobs(sort_chunks, context, ChunkJob::kThreads, chunks);
+  gpu::launch_jobs(sort_in_block, context, SortJob::kThreads, sorts);
   for (const Batch& batch : batches_) {
     const int bits = SlotOrder::kMaxSummaryBits + std::bit_width(batch.chunks - 1U);
     const int32_t* ranks =

@@ -60,7 +60,7 @@ class TableBuilder {
   void finish(const Context& context, const std::vector<Target>& targets);
 
  private:
-  /// Drafts too large to be sorted by blocks, which lie side by side and share a device-wide sort.
+  /// Drafts too large to be sorted by a block, which lie side by side and share a device-wide sort.
   struct Batch {
     std::vector<size_t> drafts;
     int64_t first_row = 0, rows = 0;
