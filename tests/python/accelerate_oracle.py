@@ -9,7 +9,7 @@ from conv_oracle import assert_all_close, random_images
 from torch import nn
 
 from hotlayers import accelerate, spconv
-from hotlayers._accelerate.lowering import batch_norm, formats
+from hotlayers._accelerate.lowering import formats
 
 
 def outcomes(model, **options):
@@ -27,10 +27,10 @@ def torch_norms_in(model, x):
 
 def unfused_norms_in(model, x):
     """How many batch norms a call runs apart from a convolution, whether torch's or ours."""
-    with mock.patch.object(
-        batch_norm, "normalize_images", wraps=batch_norm.normalize_images
-    ) as ours:
-        return torch_norms_in(model, x) + ours.call_count
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(x * 1)
+    names = ("aten::batch_norm", "hotlayers::image_batch_norm")
+    return sum(event.name in names for event in profile.events())
 
 
 def returns_to_nchw(model, *args):

@@ -19,8 +19,8 @@ pytestmark = pytest.mark.usefixtures("no_tf32")
 FORMATS = st.sampled_from([torch.contiguous_format, torch.channels_last])
 
 
-def unit(inputs, outputs, kernel=1, stride=1, relu=True, **options):
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, **options)
+def unit(inputs, outputs, kernel=1, stride=1, relu=True, bias=False, **options):
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=bias, **options)
     norm = nn.BatchNorm2d(outputs)
     for each in norm.parameters():
         nn.init.normal_(each)
@@ -28,9 +28,9 @@ def unit(inputs, outputs, kernel=1, stride=1, relu=True, **options):
 
 
 class Bottleneck(nn.Module):
-    def __init__(self, inputs, outputs, stride=1, groups=1):
+    def __init__(self, inputs, outputs, stride=1, groups=1, bias=False):
         super().__init__()
-        middle = unit(4, 4, 3, stride, groups=groups)
+        middle = unit(4, 4, 3, stride, bias=bias, groups=groups)
         self.body = nn.Sequential(unit(inputs, 4), middle, unit(4, outputs, relu=False))
         is_alike = inputs == outputs and stride == 1
         self.shortcut = nn.Identity() if is_alike else unit(inputs, outputs, 1, stride, relu=False)
@@ -81,7 +81,9 @@ def test_any_choice_gives_the_same(chooser, device, data):
     for _ in range(data.draw(st.integers(1, 3))):
         kind = data.draw(st.sampled_from([Bottleneck, ShortcutFirst, Broadcasts, Transposes]))
         outputs, stride = data.draw(st.sampled_from([(6, 1), (6, 1), (6, 2), (1, 1)]))
-        blocks.append(kind(channels, outputs, stride, groups=data.draw(st.sampled_from([1, 1, 2]))))
+        blocks.append(
+            kind(channels, outputs, stride, *data.draw(st.sampled_from([(1,), (1, True), (2,)])))
+        )
         channels = outputs
     plain = nn.Sequential(*blocks).to(device, torch.float64, memory_format=data.draw(FORMATS))
     model = accelerate(copy.deepcopy(plain.train(data.draw(st.booleans()))))
@@ -96,6 +98,12 @@ def test_the_cpu_runs_the_modules_own_code(shipped_rules, kind):
     model, x = accelerate(copy.deepcopy(plain)), torch.randn(2, 3, 8, 8, requires_grad=True)
     assert_same_outcome(outcome_of(model, x), outcome_of(plain, x), is_exact=True)
     assert fused_count(model, x) == 0
+
+
+def test_one_pixel_gets_the_strides_that_torch_gives_it(device):
+    plain, x = unit(4, 4, 3, 2).to(device), torch.randn(3, 4, 2, 2, device=device)
+    x = x.contiguous(memory_format=torch.channels_last)
+    assert accelerate(copy.deepcopy(plain))(x).stride() == plain(x).stride()
 
 
 def test_the_choice_is_followed_and_kept(chooser, monkeypatch):
@@ -117,7 +125,8 @@ def test_an_input_that_stays_torchs_skips_the_choices(chooser, monkeypatch, kind
     model, small = accelerate(copy.deepcopy(plain)), torch.randn(2, 3, 8, 8, requires_grad=True)
     assert_same_outcome(outcome_of(model, small), outcome_of(plain, small), is_exact=True)
     with monkeypatch.context() as patch:
-        patch.setattr(dense, "is_plain", None)  # A chain that chose would call it.
+        patch.setattr(dense, "_UNSEEN", None)  # A chain that looked for its choice would ask.
+        patch.setattr(dense.Chain, "_choose", None)
         assert_same_outcome(outcome_of(model, small), outcome_of(plain, small), is_exact=True)
     assert [fused_count(model, torch.randn(3, 3, 8, 8)) for _ in range(2)] == [6, 6]
 
@@ -220,7 +229,7 @@ CHANGES = {
     "groups": on(1, 0, groups=2),
     "pruned": prune,
     "other inputs": on(2, 0, weight=lambda m: nn.Parameter(m.weight[:, :3])),
-    "a short bias": on(2, 0, bias=lambda m: nn.Parameter(m.bias[:3])),
+    "a short bias": on(2, 0, bias=lambda m: nn.Parameter(m.weight[:3, 0, 0, 0])),
     "frozen as buffers": freeze_as(nn.Module.register_buffer),
     "frozen as attributes": freeze_as(setattr),
     "a subclass's weight": on(2, 0, weight=lambda m: nn.Parameter(m.weight.as_subclass(Halved))),
@@ -239,10 +248,24 @@ CHANGES = {
     "a momentum of 2": on(2, 1, momentum=2),
     "no epsilon": on(2, 1, eps=0.0),
     "no scale": on(2, 1, weight=None),
+    "another epsilon": on(2, 1, eps=0.5),
+    "a hidden scale": lambda model: vars(model.body[2][1]).update(weight=torch.ones(6).double()),
+    "a hidden weight": lambda model: vars(model.body[0][0]).update(weight=torch.ones(4, 6, 1, 1)),
+    "a new bias": on(0, 0, bias=lambda m: nn.Parameter(m.weight[:, 0, 0, 0])),
+    "two norms in training": lambda model: (model.body[0].train(), on(1, 0, stride=[1])(model)),
 }
 
 
-@pytest.mark.parametrize("training", [True, False])
+@pytest.fixture(params=["training", "eval", "inference", "inference apart"])
+def training(request, monkeypatch):
+    """Without gradients the layers take shorter ways, with checks of their own."""
+    if request.param.endswith("apart"):
+        request.getfixturevalue("chooser")(lambda convs, *_: (False,) * len(convs))
+        monkeypatch.setattr(rules, "batch_norm_pays", lambda *_: True)
+    with torch.set_grad_enabled(not request.param.startswith("inference")):
+        yield request.param == "training"
+
+
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_later_change(change, training):
     plain = Bottleneck(6, 6).double().train(training)
@@ -288,7 +311,6 @@ INPUTS = {
 }
 
 
-@pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("input", INPUTS)
 def test_an_odd_input(input, training):
     plain, x = Bottleneck(6, 6).train(training), INPUTS[input]()

@@ -30,8 +30,9 @@ class ActivationFunction(NamedTuple):
 
     def __call__(self, input: Tensor) -> Tensor:
         """Runs torch's own function."""
-        slope = (self.negative_slope,) if self.name == "LeakyReLU" else ()
-        output: Tensor = getattr(functional, FUNCTIONS[self.name])(input, *slope, self.inplace)
+        name, inplace, slope = self
+        options = (slope, inplace) if name == "LeakyReLU" else (inplace,)
+        output: Tensor = getattr(functional, FUNCTIONS[name])(input, *options)
         return output
 
 

@@ -1,6 +1,5 @@
 """One convolution, batch norm, residual and activation, on images of [N, C, H, W]."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,12 +19,13 @@ from hotlayers._ops.conv_training import finished, train
 from hotlayers._ops.derivatives import is_transformed
 from hotlayers._ops.memory_format import as_images, as_rows, channels_first, channels_last
 from hotlayers._ops.native import (
-    backward_ops,
+    bare,
     check_one_device,
-    flags,
     needs_gradients,
     ops,
 )
+
+call_inference = bare("conv_batch_norm_inference")
 
 Tensors = tuple[Any, ...]
 """The input, the convolution's weight and bias, the norm's weight and bias, and the residual."""
@@ -136,32 +136,6 @@ class Unit(NamedTuple):
         output = self.norm.forward(conv2d_formula(finished(input, pending), weight, bias, options))
         output = output if residual is None else output + residual
         return output.relu() if self.relu else output
-
-
-def folded(
-    unit: Unit, input: Tensor, dtype: torch.dtype
-) -> Callable[[Tensor, Tensor | None], Tensor] | None:
-    """Prepares the unit for inference in this type, with the options and settings of the moment.
-
-    The result is for eager calls on plain tensors. None if the unit takes more than one call.
-    """
-    conv: Any
-    conv, norm, relu, activation, *_ = unit
-    is_unpadded = conv.padding_mode == "zeros" and conv.padding != "same"
-    if not is_unpadded or conv.bias is not None or batch_norm.uses_batch(norm):
-        return None
-    _, options = pad_and_describe(input, conv.weight, conv.stride, conv.padding, conv.dilation, 1)
-    last = (norm.eps, options, relu, flags(dtype, "conv"))
-
-    def run(input: Tensor, residual: Tensor | None) -> Tensor:
-        weight, frozen = conv.weight, batch_norm.tensors_of(norm)
-        input = input if input.dtype is dtype else input.to(dtype)
-        output: Tensor = backward_ops.conv_batch_norm_inference(
-            input, weight, None, residual, *frozen[:4], *last
-        )
-        return output if activation is None else activation(output)
-
-    return run
 
 
 def _apply_eager(*arguments: Any) -> Any:

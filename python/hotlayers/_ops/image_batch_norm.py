@@ -12,7 +12,16 @@ from hotlayers._ops import batch_norm
 from hotlayers._ops.activations import ActivationFunction, kind_of
 from hotlayers._ops.derivatives import needs_formula
 from hotlayers._ops.memory_format import as_dense_images, as_rows, channels_first, channels_last
-from hotlayers._ops.native import backward_ops, direct, flags, needs_gradients
+from hotlayers._ops.native import (
+    backward_ops,
+    bare,
+    check_one_device,
+    direct,
+    flags,
+    needs_gradients,
+)
+
+call = bare("image_batch_norm")
 
 
 def normalize_images(
@@ -83,6 +92,7 @@ def _formula_gradients(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ..
 
 
 def _forward_shapes(input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    check_one_device("batch_norm", (input, *arguments[:6]))
     return torch.empty_like(input), batch_norm.new_coefficients(channels_last(input))
 
 

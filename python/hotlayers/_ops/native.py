@@ -1,5 +1,6 @@
 """Loads the compiled operators."""
 
+import functools
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -98,6 +99,12 @@ class _Operators:
 ops = _Operators(skips_torch_function=False)
 backward_ops = _Operators(skips_torch_function=True)
 """Like torch's own backward passes, these do not ask each argument for `__torch_function__`."""
+
+
+def bare(name: str) -> Callable[..., Any]:
+    """The operator with no Python around it, for plain tensors. It raises only RuntimeError."""
+    handle = getattr(torch.ops.hotlayers, name).default._handle
+    return functools.partial(torch._C._dispatch_call_boxed, handle)
 
 
 def operators() -> Any:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from hotlayers._accelerate import devices, rules
-from hotlayers._accelerate.lowering import units
+from hotlayers._accelerate.lowering import express, units
 from hotlayers._accelerate.lowering.choices import Choices, taken
 from hotlayers._accelerate.lowering.epilogue import Add
+from hotlayers._accelerate.lowering.express import Step
 from hotlayers._accelerate.lowering.formats import convert
 from hotlayers._accelerate.lowering.operands import is_plain
 from hotlayers._ops.activations import ActivationFunction
@@ -29,6 +30,7 @@ class _Choice(NamedTuple):
     is_trained: bool
     facts: list[Any]
     """All else that it rests on, such as the norm's options."""
+    express: Step | None
 
 
 class BatchNorm:
@@ -42,22 +44,32 @@ class BatchNorm:
         self._choices: Choices[_Choice | None] = Choices()
 
     def run(self, value: Any, residual: Any = None) -> Any:
-        norm = self.norm
-        if devices.may_take(value) and is_plain(value):
+        norm, choice = self.norm, None
+        if type(value) is Tensor and value.layout is torch.strided and not value.is_nested:
             kind = (value.shape, value.stride(), value.dtype, value.device, value.requires_grad)
             key = (kind, norm.training, devices.switches("conv"))
-            choice = self._choices.get(key, _UNSEEN)
-            if choice is _UNSEEN or (choice and choice.facts != units.norm_facts(norm)):
+            if (choice := self._choices.get(key, _UNSEEN)) is _UNSEEN:
                 choice = self._choices.keep(key, self._choose(value))
-            taken.count += choice is not None
+        if choice is not None:
+            taken.count += 1
+            if choice.express and (not self.adds or _can_add(value, residual, False)):
+                try:
+                    return choice.express(value, residual)
+                except express.FAILURES:
+                    pass
+            if choice.facts != units.norm_facts(norm):
+                choice = self._choices.keep(key, self._choose(value))
             if choice and (not self.adds or _can_add(value, residual, choice.is_trained)):
-                if choice.is_last:
-                    return normalize_images(norm, self._relu, self._activation, value, residual)
-                operands = (convert(each, _LAST) for each in (value, residual) if each is not None)
-                output = normalize_images(norm, self._relu, self._activation, *operands)
-                return convert(output, _CONTIGUOUS)
+                return self._run_ours(choice, value, residual)
         value = units.run_norm(norm, value)  # The input can then be freed.
         return self.finish(value, residual)
+
+    def _run_ours(self, choice: _Choice, input: Tensor, residual: Any) -> Any:
+        steps = (self.norm, self._relu, self._activation)
+        if choice.is_last:
+            return normalize_images(*steps, input, residual)
+        operands = (convert(each, _LAST) for each in (input, residual) if each is not None)
+        return convert(normalize_images(*steps, *operands), _CONTIGUOUS)
 
     def run_plain(self, value: Any, residual: Any = None) -> Any:
         value = units.run_norm(self.norm, value)
@@ -72,6 +84,8 @@ class BatchNorm:
         return output if self._activation is None else self._activation(output)
 
     def _choose(self, input: Tensor) -> _Choice | None:
+        if not (devices.may_take(input) and is_plain(input)):
+            return None
         if input.dim() != 4 or devices.lacks_cudnn(input):
             return None
         # Where the strides fit both formats or neither, torch's result has rules of its own.
@@ -88,7 +102,9 @@ class BatchNorm:
             return None
         if not devices.runs_kernels(input.device):
             return None
-        return _Choice(is_last, is_trained, units.norm_facts(norm))
+        is_express = is_last and not torch.is_grad_enabled()
+        step = express.norm(norm, self._relu, self._activation) if is_express else None
+        return _Choice(is_last, is_trained, units.norm_facts(norm), step)
 
     def _pays(self, input: Tensor, is_training: bool) -> bool:
         norm = rules.BatchNorm(input.numel(), input.shape[1], self.adds, self.activates)

@@ -1,17 +1,19 @@
 """What runs in place of a chain of dense convolutions with their batch norms."""
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hotlayers._accelerate import devices
-from hotlayers._accelerate.lowering import units
+from hotlayers._accelerate.lowering import express, units
 from hotlayers._accelerate.lowering.batch_norm import BatchNorm
 from hotlayers._accelerate.lowering.choices import Choices, taken
 from hotlayers._accelerate.lowering.epilogue import Add, add_to_residual
+from hotlayers._accelerate.lowering.express import Step
 from hotlayers._accelerate.lowering.formats import (
     Unsettled,
     convert,
@@ -24,16 +26,14 @@ from hotlayers._accelerate.lowering.operands import is_plain
 from hotlayers._accelerate.lowering.regions import Region
 from hotlayers._ops.batch_norm import uses_batch
 from hotlayers._ops.conv2d import torch_format
-from hotlayers._ops.conv_batch_norm import Unit, folded
+from hotlayers._ops.conv_batch_norm import Unit
 from hotlayers._ops.conv_chain import run_chain
 from hotlayers._ops.native import autocast_type, needs_gradients
 from hotlayers._settings import settings
 
 _LAST, _CONTIGUOUS = torch.channels_last, torch.contiguous_format
+_TENSORS = (Tensor, torch.nn.Parameter)
 _UNSEEN: Any = object()
-
-_Step = Callable[[Tensor, Tensor | None], Tensor]
-"""It runs one or more units on an input and a residual, and gives a channels-last result."""
 
 
 class _Choice(NamedTuple):
@@ -41,9 +41,9 @@ class _Choice(NamedTuple):
 
     is_fused: tuple[bool, ...]
     """For each of its units, and then for a shortcut's. The others run their own code."""
-    steps: list[_Step]
+    steps: list[Step]
     """The last one takes the residual."""
-    beside: list[_Step]
+    beside: list[Step]
     """The shortcut's step, if it has its own."""
     converts: bool
     """Our kernels read either format. torch's are given channels-last, for their speed."""
@@ -53,6 +53,8 @@ class _Choice(NamedTuple):
     dtype: torch.dtype
     format: torch.memory_format
     """These three are those of torch's own output, before any add."""
+    express: Step | None = None
+    """All of the chain's work, for inference. It needs none of the fields above."""
 
 
 class _Layer(NamedTuple):
@@ -88,14 +90,28 @@ class Chain:
     def run(self, input: Any, residual: Any = None) -> Any:
         """Where torch's code runs, this must cost less than the module calls that it skips."""
         values = input.values if type(input) is Unsettled else input
-        if devices.may_take(values) and is_plain(values):
-            kind = (values.shape, values.stride(), values.dtype, values.requires_grad)
+        choice = None
+        if type(values) in _TENSORS and values.layout is torch.strided and not values.is_nested:
+            kind = (
+                values.shape,
+                values.stride(),
+                values.dtype,
+                values.device,
+                values.requires_grad,
+            )
             key = (kind, values is input, self._last.norm.training, devices.switches("conv"))
-            choice = self._choices.get(key, _UNSEEN)
-            if choice is _UNSEEN or (choice and choice.facts != self._facts(values)):
+            if (choice := self._choices.get(key, _UNSEEN)) is _UNSEEN:
                 choice = self._choices.keep(key, self._choose(input, values))
-            if choice:
-                taken.count += 1
+        if choice is not None:
+            taken.count += 1
+            if choice.express is not None:
+                try:
+                    return choice.express(values, residual)
+                except express.FAILURES:
+                    pass
+            if choice.facts != self._facts(values):
+                choice = self._choices.keep(key, self._choose(input, values))
+            if choice is not None:
                 return self._run_channels_last(choice, input, residual)
         if values is not input or type(residual) is Unsettled:
             input, residual = settled(input), settled(residual)
@@ -116,9 +132,11 @@ class Chain:
     # Choosing.
 
     def _facts(self, input: Tensor) -> list[Any]:
-        return [input.device, autocast_type(input), *units.facts_of(self._all_units)]
+        return [autocast_type(input), *units.facts_of(self._all_units)]
 
     def _choose(self, given: Any, input: Tensor) -> _Choice | None:
+        if not (devices.may_take(input) and is_plain(input)):
+            return None
         if input.dim() != 4 or devices.lacks_cudnn(input):
             return None
         is_fused = (
@@ -133,14 +151,50 @@ class Chain:
         if isinstance(self._shortcut, Unit):
             beside = units.output_shape(self._shortcut, tuple(input.shape), input, cast)
             shape = shape if beside == shape else None
-        if shape is None:
+        # Whether one pixel keeps channels-last strides depends on the device, and on each step.
+        if shape is None or (shape[2:] == (1, 1) and _format(given, self._all_units) is _LAST):
             return None
         dtype, count = cast or input.dtype, len(self._units)
-        steps = _steps(self._layers, is_fused, input, dtype)
-        side = _steps(self._beside, is_fused[count:], input, dtype)
+        steps = _steps(self._layers, is_fused)
+        side = _steps(self._beside, is_fused[count:])
         converts = not is_fused[0] or (self._shortcut is not None and not is_fused[-1])
         output = (shape, dtype, _format(given, self._units))
-        return _Choice(is_fused, steps, side, converts, self._facts(input), *output)
+        choice = _Choice(is_fused, steps, side, converts, self._facts(input), *output)
+        if torch.is_grad_enabled() or self._sum_format(choice, given, None) is not choice.format:
+            return choice
+        return choice._replace(express=self._express(choice, input))
+
+    def _express(self, choice: _Choice, input: Tensor) -> Step | None:
+        layers = zip((*self._layers, *self._beside), choice.is_fused, strict=True)
+        found = [
+            express.fused(unit, input, choice.dtype) if is_ours else express.apart(unit, norm.run)
+            for (unit, norm), is_ours in layers
+        ]
+        steps, count = [each for each in found if each is not None], len(self._units)
+        if len(steps) < len(found):
+            return None
+        if self._shortcut == "input" and not self._can_add(choice, input, input):
+            return None
+        prepared = choice._replace(steps=steps[:count], beside=steps[count:])
+        is_given, format = self._add is not None and self._shortcut is None, choice.format
+        is_unsettled = self._is_inner and format is _CONTIGUOUS
+        is_done = format is _LAST and choice.is_fused[count - 1]
+        autocast = autocast_type(input)
+
+        def run(input: Tensor, residual: Any) -> Any:
+            if is_given:
+                fits = self._can_add(choice, input, residual)
+                if not fits or self._sum_format(choice, input, residual) is not format:
+                    raise express.ChangedError
+                residual = values_of(residual)
+            if input.is_cpu and autocast_type(input) is not autocast:  # The key has only CUDA's.
+                raise express.ChangedError
+            output = self._run_steps(prepared, input, residual)
+            if is_unsettled:
+                return Unsettled(output)
+            return output if is_done else in_strides(output, format)
+
+        return run
 
     def _ask_rules(self, given: Any, input: Tensor) -> tuple[bool, ...] | None:
         if input.numel() == 0 or not all(map(units.is_well_formed, self._all_units)):
@@ -177,12 +231,10 @@ class Chain:
             residual = input
         values, format = values_of(input), choice.format
         if not self._can_add(choice, values, residual):
-            for step in _steps(self._unfinished, choice.is_fused, values, choice.dtype):
+            for step in _steps(self._unfinished, choice.is_fused):
                 values = step(values, None)
             return self._end.norm.finish(in_strides(values, format), settled(residual))
-        if self._add is add_to_residual:  # A sum has the format of its first term.
-            is_unit = isinstance(self._shortcut, Unit)
-            format = _format(input, (self._shortcut,)) if is_unit else _format(residual, ())
+        format = self._sum_format(choice, input, residual)
         if self._shortcut is not None and torch.is_grad_enabled() and all(choice.is_fused):
             # In one call, the shortcut's gradient joins the input's without a pass of its own.
             output = run_chain(self._units, values, self._shortcut, None, _LAST)
@@ -191,6 +243,14 @@ class Chain:
         if self._is_inner and format is _CONTIGUOUS:
             return Unsettled(output)
         return in_strides(output, format)
+
+    def _sum_format(self, choice: _Choice, input: Any, residual: Any) -> torch.memory_format:
+        """A sum has the format of its first term. None stands for a residual in the output's."""
+        if self._add is not add_to_residual or (self._shortcut is None and residual is None):
+            return choice.format
+        if isinstance(self._shortcut, Unit):
+            return _format(input, (self._shortcut,))
+        return _format(residual if self._shortcut is None else input, ())
 
     def _can_add(self, choice: _Choice, input: Tensor, residual: Any) -> bool:
         """Otherwise the model's add may broadcast, promote, or give other strides."""
@@ -221,25 +281,20 @@ class Chain:
         return last(input, residual)
 
 
-def _steps(
-    layers: Sequence[_Layer], is_fused: Sequence[bool], input: Tensor, dtype: torch.dtype
-) -> list[_Step]:
-    steps: list[_Step] = []
+def _steps(layers: Sequence[_Layer], is_fused: Sequence[bool]) -> list[Step]:
+    """Fused layers in a row share one."""
+    steps: list[Step] = []
     for is_ours, run in itertools.groupby(zip(layers, is_fused, strict=False), lambda p: p[1]):
         part = [layer for layer, _ in run]
         if is_ours:
-            steps += _fused_steps([each.unit for each in part], input, dtype)
+            steps.append(functools.partial(_run_fused, [each.unit for each in part]))
         else:
             steps += [each.run_apart for each in part]
     return steps
 
 
-def _fused_steps(chain: Sequence[Unit], input: Tensor, dtype: torch.dtype) -> list[_Step]:
-    if not torch.is_grad_enabled():
-        steps = [step for unit in chain if (step := folded(unit, input, dtype))]
-        if len(steps) == len(chain):
-            return steps
-    return [lambda input, residual: run_chain(chain, input, residual, None, _LAST)]
+def _run_fused(chain: Sequence[Unit], input: Tensor, residual: Tensor | None) -> Tensor:
+    return run_chain(chain, input, residual, None, _LAST)
 
 
 def _format(input: Any, convs: Sequence[Any]) -> torch.memory_format:

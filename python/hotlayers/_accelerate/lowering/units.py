@@ -30,7 +30,7 @@ def facts_of(units: Sequence[Unit]) -> list[Any]:
     facts: list[Any] = []
     for unit in units:
         conv: Any = unit.conv
-        facts += _CONV_OPTIONS(conv), norm_facts(unit.norm)
+        facts += _CONV_OPTIONS(conv), len(conv.__dict__), norm_facts(unit.norm)
         for each in (conv._parameters | conv._buffers).values():
             facts.append(each if each is None else (_KIND(each), each.stride()))
     return facts
@@ -38,7 +38,7 @@ def facts_of(units: Sequence[Unit]) -> list[Any]:
 
 def norm_facts(norm: Any) -> list[Any]:
     """All that `fits_norm` rests on, but for the input."""
-    facts: list[Any] = [_NORM_OPTIONS(norm)]
+    facts: list[Any] = [_NORM_OPTIONS(norm), len(norm.__dict__)]
     for each in (norm._parameters | norm._buffers).values():
         facts.append(each if each is None else _KIND(each))
     return facts
