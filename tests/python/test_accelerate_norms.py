@@ -4,6 +4,7 @@ import copy
 import functools
 import pickle
 import sys
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -260,20 +261,23 @@ def test_a_gpu_asks_the_rules(as_on_a_gpu):
     assert taken == [True, False, False, False] * 2
 
 
-@pytest.mark.parametrize(("blocks", "is_planned"), [(1, False), (12, True)])
-def test_only_a_large_plan_runs_for_small_norms(as_on_a_gpu, blocks, is_planned):
-    layers = (
-        nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU(), nn.Tanh()) for _ in range(blocks)
-    )
-    (model, plain), x = pair(nn.Sequential(*layers)), torch.randn(2, 8, requires_grad=True)
+@pytest.mark.parametrize(("count", "callers"), [(1, []), (16, ["blocks"])])
+def test_only_a_large_plan_runs_for_small_norms(as_on_a_gpu, count, callers):
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "_first_plan":
+            planned.append(frame.f_locals["state"].module)
+
+    layers = (nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU(), nn.Tanh())
+    blocks = nn.Sequential(*(copy.deepcopy(nn.Sequential(*layers)) for _ in range(count)))
+    (model, plain), planned = pair(nn.Sequential(OrderedDict(stem=nn.Tanh(), blocks=blocks))), []
+    x = torch.randn(2, 8, requires_grad=True)
     assert_same_outcome(outcome_of(model, x), outcome_of(plain, x), is_exact=True)
-    called = []
-    sys.setprofile(lambda frame, *_: called.append(frame.f_code.co_name))
+    sys.setprofile(note)
     try:
         model(x)
     finally:
         sys.setprofile(None)
-    assert ("planned_forward" in called) == is_planned
+    assert planned == list(map(model.get_submodule, callers))
 
 
 def test_the_size_that_counts_is_that_of_the_norms_input(as_on_a_gpu):

@@ -166,8 +166,8 @@ _TORCH_CAST_HOST = {"inference": 17, "training": 52}
 """Autocast casts the weight, which our kernels round as they read it."""
 _TORCH_PASS_HOST = {"inference": 11, "training": 40}
 """The host time of an add or a ReLU."""
-_OUR_CONV_HOST = {"inference": 44, "training": 262}
-_OUR_CALL_HOST = {"inference": 15, "training": 50}
+_OUR_CONV_HOST = {"inference": 38, "training": 262}
+_OUR_CALL_HOST = {"inference": 10, "training": 50}
 """Once for fused layers in a row."""
 _SLOW_HOST = 1.7
 """A slow host with the same card takes this many times as long."""
@@ -361,7 +361,7 @@ _MEGABYTE = 0.365
 _TORCH_BATCH_NORM_HOST = {"inference": 22, "training": 140}
 _TORCH_BFLOAT16_HOST = {"inference": 13, "training": 0}
 """In this type torch's norm has three launches, and not cuDNN's one."""
-_OUR_BATCH_NORM_HOST = {"inference": 37, "training": 190}
+_OUR_BATCH_NORM_HOST = {"inference": 33, "training": 190}
 """With its add and its activation."""
 
 
@@ -455,8 +455,18 @@ _WRITTEN_OUT_SLOWDOWN = 2.5
 _LEAST_TIMED_WIDTH = 64
 _PLAN_HOST = 10
 """The time to run a plan's guards and look up its choice, as measured with tensors on a CPU."""
-LEAST_PLAN_MODULES, MODULES_PER_NORM = 16, 3
+_LEAST_PLAN_MODULES, _MODULES_PER_NORM = 24, 3
 """The module calls that cost as much as a plan, and as each norm in it that stays torch's."""
+_MOST_CHILD_SHARE = 0.8
+
+
+def plan_pays(modules: int, norms: int, largest_child: int) -> bool:
+    """Whether skipping these modules' calls repays a plan, even if none of its norms is ours.
+
+    A child that has most of them does as well, and its guards run while the device is at work.
+    """
+    is_large = modules >= _LEAST_PLAN_MODULES + _MODULES_PER_NORM * norms
+    return is_large and largest_child < _MOST_CHILD_SHARE * modules
 
 
 def norm_pays(norm: Norm, is_training: bool, card: Card) -> bool:

@@ -38,7 +38,6 @@ class Fusion:
         for node in reversed(graph.nodes):  # A method's look-up is no user of its owner.
             if "is_called" in node.meta and not node.users:
                 graph.erase_node(node)
-        modules = {each for node in graph.nodes for each in _modules_at(node)}
         patched = guard_functions(tracer.guards)
         for node in list(graph.nodes):
             if isinstance(conv := node.meta.get("module"), CONVOLUTIONS):
@@ -56,7 +55,7 @@ class Fusion:
             norms.rewrite(tracer)
             self.fused |= batch_norm.fuse_all(tracer)
             carriers.lower_regions(graph)
-        if self.fused or (norms.entry and _repays_its_guards(modules, len(norms.outcomes))):
+        if self.fused or (norms.entry and _repays_its_guards(tracer, len(norms.outcomes))):
             if tracer.arity and not any(
                 isinstance(each, sparse.CONVOLUTION) for each in self.fused
             ):
@@ -70,14 +69,9 @@ class Fusion:
         self.fused |= norms.outcomes
 
 
-def _modules_at(node: fx.Node) -> list[nn.Module]:
-    called = [node.meta["module"]] if "module" in node.meta else []
-    return [*node.meta.get("callers", ()), *called]
-
-
-def _repays_its_guards(modules: set[nn.Module], norms: int) -> bool:
-    """A plan that skips so many module calls is quicker than they, even if no norm is ours."""
-    return len(modules) >= rules.LEAST_PLAN_MODULES + rules.MODULES_PER_NORM * norms
+def _repays_its_guards(tracer: Tracer, norms: int) -> bool:
+    sizes = [len(list(child.modules())) for child in tracer.root.children()]
+    return rules.plan_pays(tracer.guards.modules, norms, max(sizes, default=0))
 
 
 def _fuse(node: fx.Node, conv: nn.Module, tracer: Tracer) -> Match | str:

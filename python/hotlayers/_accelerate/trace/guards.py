@@ -13,6 +13,7 @@ from hotlayers._accelerate.inspection import ABSENT, HOOKS, METHODS, TABLES, Ove
 from hotlayers._accelerate.trace.source import Source
 
 _HAS_NO_GLOBAL_HOOKS = " and ".join(f"not {{0}}['_global{name}']" for name in HOOKS)
+_KEEPS_ITS_CLASS = "type({0}) is {1}"
 
 
 class _Guard(NamedTuple):
@@ -45,6 +46,11 @@ class Guards:
                 self._guards.popitem()
 
         return restore
+
+    @property
+    def modules(self) -> int:
+        """How many the plan does the work of, without calling them."""
+        return sum(each.test.startswith(_KEEPS_ITS_CLASS) for each in self._guards.values())
 
     def compile(self) -> Callable[[tuple[Any, ...]], bool]:
         """Guards of one form share a loop, which runs faster than thousands of lines would."""
@@ -140,7 +146,7 @@ class Guards:
         methods = [name for name in METHODS if hasattr(kind, name)]
         tests = [f"not {{2}}['{name}']" for name in HOOKS]  # By name, as a table may be replaced.
         tests += [f"'{name}' not in {{2}}" for name in ("_compiled_call_impl", *methods)]
-        self.require(" and ".join(["type({0}) is {1}", *tests]), module, kind, vars(module))
+        self.require(" and ".join([_KEEPS_ITS_CLASS, *tests]), module, kind, vars(module))
         for name in ("__call__", *methods):
             self.require(f"{{}}.{name} is {{}}", kind, getattr(kind, name))
         if isinstance(forward := class_member(kind, "forward"), types.FunctionType):
