@@ -252,6 +252,7 @@ CHANGES = {
     "a hidden scale": lambda model: vars(model.body[2][1]).update(weight=torch.ones(6).double()),
     "a hidden weight": lambda model: vars(model.body[0][0]).update(weight=torch.ones(4, 6, 1, 1)),
     "a new bias": on(0, 0, bias=lambda m: nn.Parameter(m.weight[:, 0, 0, 0])),
+    "a norm in training": lambda model: model.body[0].train(),
     "two norms in training": lambda model: (model.body[0].train(), on(1, 0, stride=[1])(model)),
 }
 
@@ -326,6 +327,33 @@ def test_autocast_with_any_choice(chooser, device, kind, share):
     model, x = accelerate(copy.deepcopy(plain)), torch.randn(2, 6, 8, 8, device=device)
     with torch.autocast(device.type, torch.bfloat16), torch.no_grad():
         assert_same_outcome(outcome_of(model, x), outcome_of(plain, x))
+
+
+class AddsToAnother(Bottleneck):
+    def forward(self, x, other):
+        return other + self.body(x)
+
+
+@pytest.mark.parametrize("kind", [AddsToAnother, ShortcutFirst])
+def test_a_sum_in_inference_has_the_format_of_its_first_term(kind):
+    plain, x = kind(6, 6).eval(), torch.randn(2, 6, 4, 4)
+    args = (x, x) if kind is AddsToAnother else (x,)
+    plain.body.to(memory_format=torch.channels_last)
+    model = accelerate(copy.deepcopy(plain))
+    with torch.no_grad():
+        assert_same_outcome(outcome_of(model, *args), outcome_of(plain, *args))
+
+
+def test_inference_follows_autocast_from_call_to_call(device):
+    plain, x = ShortcutFirst(6, 6).to(device).eval(), torch.randn(2, 6, 4, 4, device=device)
+    model = accelerate(copy.deepcopy(plain))
+    for is_cast in (False, True, False):
+        with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, is_cast):
+            (ours,), (theirs,) = (outcome_of(each, x)[0] for each in (model, plain))
+            assert ours.dtype == theirs.dtype
+            assert (ours - theirs).norm() <= (0.1 if is_cast else 1e-4) * theirs.norm()
+            assert model.body(x).dtype == plain.body(x).dtype
+            assert len(our_operators(lambda: model(x))) == 3
 
 
 @pytest.mark.gpu

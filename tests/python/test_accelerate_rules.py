@@ -65,10 +65,11 @@ def test_a_lone_layer_does_not_change_its_format_twice():
     assert choose_convs([lone], mode, H100, False) is None
 
 
-def test_a_small_gain_is_not_worth_a_loss_on_a_slow_host():
-    mode = Mode("tf32", False, False)
-    assert choose_convs(stage(16, 56, 64), mode, PORTABLE, True) is None
-    assert any(choose_convs(stage(32, 56, 64), mode, PORTABLE, True))
+def test_a_small_gain_is_not_worth_a_loss_on_a_slow_host(monkeypatch):
+    convs, mode = [Conv(44, 44 * 56**2, 64, 64)], Mode("tf32", False, False)
+    assert choose_convs(convs, mode, H100, True) is None
+    monkeypatch.setattr(rules, "_SLOW_HOST", 1)
+    assert choose_convs(convs, mode, H100, True) == (True,)
 
 
 def test_frozen_norms_keep_torchs_layers_in_their_format(monkeypatch):
