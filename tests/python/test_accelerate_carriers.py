@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from hotlayers import accelerate
 from hotlayers._accelerate import devices, rules
-from hotlayers._accelerate.lowering import formats
+from hotlayers._accelerate.lowering import carriers, formats
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
 LAST = torch.channels_last
@@ -238,6 +238,11 @@ def test_a_channels_last_kernel_may_refuse(monkeypatch):
 )
 def test_a_step_that_is_wrong_or_slow_in_channels_last_gets_torchs_format(step):
     assert returns_to_nchw(pair(step)[0], images(), images()) == 2
+
+
+def test_a_huge_tensor_gets_torchs_format(monkeypatch):
+    monkeypatch.setattr(carriers, "_MOST_ELEMENTS", images().numel() - 1)
+    assert returns_to_nchw(pair(CARRIED["a max pool"])[0], images(), images()) == 2
 
 
 def test_a_resize_of_one_pixel_gets_its_gradient_in_channels_last(device, monkeypatch):

@@ -18,6 +18,8 @@ from hotlayers._ops.memory_format import is_channels_last
 
 Function = Callable[..., Any]
 _LAST = torch.channels_last
+_MOST_ELEMENTS = 2**31 - 1
+"""Some of torch's channels-last kernels count in 32 bits."""
 _PLAIN = frozenset((Parameter, Tensor, type(None)))
 
 
@@ -36,7 +38,7 @@ def unary(function: Function, is_inner: bool, accepts: Callable[[Tensor], bool] 
     def run(input: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(input) is not Unsettled:
             return function(input, *args, **kwargs)
-        if accepts is None or accepts(input.values):
+        if input.values.numel() <= _MOST_ELEMENTS and (accepts is None or accepts(input.values)):
             try:
                 return _result(function(input.values, *args, **kwargs), is_inner)
             except RuntimeError:  # Some of torch's channels-last kernels have limits of their own.
