@@ -81,12 +81,11 @@ struct StepItems : Step {
     }
   }
 
-  /// The whole gradient of the hidden state. It clears the part that came from later steps.
+  /// The whole gradient of the hidden state: the part from later steps, and the output's.
   template <class T, class Real>
   HOTLAYERS_HOST_DEVICE Vector<Real> collect(const Place& place) const {
     if (!place.active) return {};
     Vector<Real> total = Vector<Real>::at(layer.hidden_states, place.in_states);
-    Vector<Real>::at(layer.hidden_states, place.in_states) = {};
     for (int i = 0; i < kWidth; ++i) {
       if (place.unit + i >= layer.sequences.units) break;
       total[i] += static_cast<Real>(
@@ -174,9 +173,10 @@ struct ProjectionGradStep : StepItems<kWidth> {
   template <class Numerics>
   HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
     using T = typename Numerics::Element;
+    using Real = typename Numerics::Real;
     const auto place = this->place_of(index, layer.padded_outputs());
-    const Vector<T> gradient =
-        this->template collect<T, typename Numerics::Real>(place).template as<T>();
+    const Vector<T> gradient = this->template collect<T, Real>(place).template as<T>();
+    if (place.active) Vector<Real>::at(layer.hidden_states, place.in_states) = {};
     Vector<T>::at(buffers.projection_operand, place.in_states) = gradient;
     Vector<T>::at(layer.projected_grads, place.in_rows) = gradient;
   }
@@ -199,7 +199,7 @@ struct CellGradStep : StepItems<kWidth> {
     Vector<Gates<T>> gate_grads{};
     Vector<T> unprojected{};
     if (place.active) {
-      const auto& gates = Vector<Gates<T>>::at(layer.gates, place.in_rows);
+      const auto gates = Vector<Gates<T>>::at(layer.gates, place.in_rows);
       const auto previous = Vector<T>::at(layer.cells, place.in_rows).template as<Real>();
       const Vector<Real> hidden_grads =
           layer.projects ? Vector<Real>::at(buffers.projection_sums, place.in_states)
@@ -213,8 +213,11 @@ struct CellGradStep : StepItems<kWidth> {
         unprojected[i] = static_cast<T>(cell.hidden());
       }
       // The next product adds to what is left in the hidden state's gradient.
-      void* carried = Cell::kStateIsHidden ? layer.hidden_states : layer.cell_states;
-      Vector<Real>::at(carried, place.in_states) = state_grads;
+      if (!layer.projects) {
+        Vector<Real>::at(layer.hidden_states, place.in_states) =
+            Cell::kStateIsHidden ? state_grads : Vector<Real>{};
+      }
+      if (!Cell::kStateIsHidden) Vector<Real>::at(layer.cell_states, place.in_states) = state_grads;
       for (int i = 0; i < kWidth; ++i) {
         if (place.unit + i >= layer.units) gate_grads[i] = {};
       }

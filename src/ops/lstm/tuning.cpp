@@ -29,22 +29,22 @@ std::optional<Plan> balance(const Problem& problem, Pass pass, Config config,
   return Plan(problem, pass, config, target);
 }
 
-/// The nanoseconds of a step. The figures are fitted to every plan of 18 shapes, in each type, on
+/// The nanoseconds of a step. The figures are fitted to every plan of 25 shapes, in each type, on
 /// an H100.
 double estimate_step(const Problem& problem, Pass pass, const Plan& plan, const Target& target) {
   const double bytes = 1.0 * plan.columns * plan.vector_bytes;
-  double product = 320 + plan.slices * (target.is_exact(problem.dtype) ? 126 : 19);
-  product += plan.spilled_slices * 66;
-  product += plan.columns * (pass == Pass::kForward ? 14 : 6.7 * plan.slices);
-  double busiest = 330 + 58 * plan.width;
+  double product = 310 + plan.slices * (target.is_exact(problem.dtype) ? 120 : 21);
+  product += plan.spilled_slices * 60;
+  product += plan.columns * (pass == Pass::kForward ? 18 : 9.4 * plan.slices);
+  double busiest = 370 + 15 * plan.width;
   double travel = 0;
   if (plan.scope == Scope::kCluster) {
-    busiest = std::max(busiest, bytes / 22);
-    travel = 30 + 6 * plan.blocks + bytes / 56;
+    busiest = std::max(busiest, bytes / 25);
+    travel = 20 + 7 * plan.blocks + bytes / 71;
   }
   if (plan.scope == Scope::kGrid) {
-    product += 195 + bytes / 56;
-    travel = 295;
+    product += 260 + bytes / 74;
+    travel = 270;
   }
   // One tile waits for its own round trip. Several wait for whatever is busiest.
   return std::max(plan.tiles * std::max(busiest, product), product + travel);
@@ -90,18 +90,20 @@ double estimate(const Problem& problem, Pass, const WidePlan& plan, const Target
 }
 
 /// The nanoseconds of so many multiply-adds in cuBLAS.
-double estimate_products(double count, const Problem& problem, Pass pass, const Target& target) {
-  double rate = target.is_exact(problem.dtype) ? 140 : 2800.0 / size_of(problem.dtype);
-  if (pass == Pass::kBackward) rate /= 2;
+double estimate_products(double count, const Problem& problem, const Target& target) {
+  const double rate = target.is_exact(problem.dtype) ? 170 : 3800.0 / size_of(problem.dtype);
   return count / rate / target.device.multiprocessors;
 }
 
 double estimate_stepwise(const Problem& problem, Pass pass, const Target& target) {
   const double weights =
       1.0 * problem.directions * (problem.projects ? kGates + 1 : kGates) * problem.units;
-  const double products = weights * problem.outputs * static_cast<double>(problem.rows());
-  return (problem.projects ? 2 : 1) * kLaunchPair * problem.steps +
-         estimate_products(products, problem, pass, target);
+  const auto rows = static_cast<double>(problem.rows());
+  const double cells = rows * problem.directions * problem.units / target.device.multiprocessors;
+  const double device = kSmallProduct * problem.steps + 2.2 * cells +
+                        estimate_products(weights * problem.outputs * rows, problem, target);
+  const double launches = (problem.projects ? 2 : 1) * kLaunchPair * problem.steps;
+  return std::max(launches, device * (pass == Pass::kForward ? 1 : 1.9));
 }
 
 /// What a folded projection adds to its loop. It has three products, and four other launches.
@@ -109,7 +111,7 @@ double estimate_folding(const Problem& problem, Pass pass, const Target& target)
   const double weights = 1.0 * problem.directions * problem.units * problem.outputs;
   const auto rows = static_cast<double>(problem.rows() * (pass == Pass::kForward ? 1 : kGates + 1));
   const double products = weights * (rows + 1.0 * kGates * problem.units);
-  return 3.5 * kLaunchPair + estimate_products(products, problem, Pass::kForward, target);
+  return 3.5 * kLaunchPair + estimate_products(products, problem, target);
 }
 
 }  // namespace
