@@ -43,18 +43,6 @@ class Barrier {
         : "memory");
   }
 
-  /// Likewise, but it starts a bulk copy of this block's bytes to the same place there.
-  __device__ void copy_to_block(uint32_t block, const void* from, uint32_t bytes) const {
-    asm volatile(
-        "{ .reg .b32 to, barrier;\n"
-        "  mapa.shared::cluster.u32 to, %0, %2;\n"
-        "  mapa.shared::cluster.u32 barrier, %1, %2;\n"
-        "  cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes\n"
-        "      [to], [%0], %3, [barrier]; }" ::"r"(shared_address(from)),
-        "r"(shared_address(&state_)), "r"(block), "r"(bytes)
-        : "memory");
-  }
-
   /// Starts a bulk copy into shared memory, and arrives once it has landed.
   __device__ void arrive_after_bulk_copy(void* to, const void* from, uint32_t bytes) {
     using namespace cuda::ptx;

@@ -21,8 +21,8 @@ struct Costs {
 /// architectures that have none.
 // clang-format off
 inline constexpr std::array kCosts{
-    Costs{90, {0, 0, 0, 0, 0, 6.66, 11.1, 18, 19, 32.5, 16.9},
-          {16.3, 26.9, 26.1, 37, 46.5, 54.8, 78.8, 80.3, 34.1, 69.4}},
+    Costs{90, {0, 0, 0, 0, 0, 6.66, 11.1, 18, 18.9, 32.5, 16.9},
+          {15.6, 26.2, 25.3, 35.5, 39.5, 53.2, 75.7, 72.7, 33.8, 67}},
 };
 // clang-format on
 

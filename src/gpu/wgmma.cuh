@@ -32,16 +32,6 @@ __device__ inline uint64_t swizzled_tile_descriptor(uint32_t shared_address, int
   return descriptor.desc_ | shared_address / 16;
 }
 
-/// Describes a K-major tile with no swizzle, which lies as [16 bytes of K][row].
-__device__ inline uint64_t plain_tile_descriptor(uint32_t shared_address, int rows) {
-  cute::GmmaDescriptor descriptor;
-  descriptor.bitfield.leading_byte_offset_ = rows;
-  descriptor.bitfield.stride_byte_offset_ = 8;
-  // In a cluster, an address has its block's rank above the bits that a descriptor holds.
-  descriptor.bitfield.start_address_ = shared_address / 16;
-  return descriptor.desc_;
-}
-
 /// The address lies in the low word, and sparing the carry saves an instruction per operand.
 __device__ inline uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
   return (descriptor & ~uint64_t{UINT32_MAX}) | (static_cast<uint32_t>(descriptor) + bytes / 16);
@@ -68,9 +58,6 @@ HOTLAYERS_WGMMA_ATOM(96);
 HOTLAYERS_WGMMA_ATOM(128);
 HOTLAYERS_WGMMA_ATOM(192);
 HOTLAYERS_WGMMA_ATOM(256);
-#ifdef CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // These shapes are slow to compile.
-HOTLAYERS_WGMMA_ATOM(24);
-#endif
 #undef HOTLAYERS_WGMMA_ATOM
 
 template <class Atom, class Sum, int kTiles, size_t... kIndex>

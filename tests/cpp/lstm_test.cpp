@@ -64,10 +64,7 @@ class Lstm : public OnBackends {
       for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
         const std::vector<Plan> plans = lstm_detail::candidate_plans(problem, pass, target);
         EXPECT_FALSE(plans.empty());
-        std::vector<Config> configs(plans.begin(), plans.end());
-        std::ranges::copy(lstm_detail::candidate_wide_plans(problem, pass, target),
-                          std::back_inserter(configs));
-        for (Config config : configs) {
+        for (Config config : plans) {
           config.window = each.steps / 3 + 1;
           SCOPED_TRACE(
               concat(dtype, pass == Pass::kForward ? ", forward, " : ", backward, ", config));

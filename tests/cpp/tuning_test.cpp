@@ -162,11 +162,8 @@ TEST(Tuning, ChoosesAnLstmPlanThatFitsTheCard) {
     const Config config = lstm_detail::choose_config(problem, pass, target);
     SCOPED_TRACE(concat("trial ", trial, ": ", config));
     if (config.scope == Scope::kStepwise) continue;
-    const bool is_wide = config.scope == Scope::kWideCluster;
-    EXPECT_TRUE(is_wide ? WidePlan(problem, config).shared_bytes() <=
-                              target.device.shared_bytes_per_block
-                        : Plan(problem, pass, config, target).fits(target.device));
-    EXPECT_TRUE((config.scope != Scope::kCluster && !is_wide) ||
+    EXPECT_TRUE(Plan(problem, pass, config, target).fits(target.device));
+    EXPECT_TRUE(config.scope != Scope::kCluster ||
                 uses_hopper_path(target.device, target.portable));
   }
 }

@@ -23,7 +23,7 @@ int count_buffers(const Config& config) {
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, const Config& config) {
-  constexpr std::array kNames{"stepwise", "block", "cluster", "grid", "wide cluster"};
+  constexpr std::array kNames{"stepwise", "block", "cluster", "grid"};
   out << kNames.at(static_cast<size_t>(config.scope)) << (config.folds ? ", folded" : "");
   if (config.overlap > 1) out << ", " << config.overlap << " layers by " << config.window;
   if (config.scope == Scope::kStepwise) return out;

@@ -11,12 +11,12 @@
 
 namespace hotlayers::lstm_detail {
 
-/// How far a team reaches. The last has a plan of its own, in wide_plan.h.
-enum class Scope { kStepwise, kBlock, kCluster, kGrid, kWideCluster };
+/// How far a team reaches.
+enum class Scope { kStepwise, kBlock, kCluster, kGrid };
 
 struct Config {
   Scope scope = Scope::kStepwise;
-  /// The units of a block: 16, 32, 64 or 128, or 48 in a wide cluster.
+  /// The units of a block: 16, 32, 64 or 128.
   int units = 0;
   /// A team has `tiles` tiles of `columns` sequences. It works on one while the others travel.
   int columns = 0, tiles = 0;

@@ -96,10 +96,6 @@ struct Recurrence : Problem {
     if (lengths.of_sequences == nullptr) return steps;
     return std::min(std::max(lengths.of_sequences[sequence] - lengths.skipped, 0), int{steps});
   }
-  /// In a packed batch, a team stops with its first sequence, which is its longest.
-  HOTLAYERS_HOST_DEVICE int steps_of_team(int first_sequence) const {
-    return is_packed ? std::max(length_of(first_sequence), 1) : steps;
-  }
   /// The sequences that have a row at a step.
   int sequences_at(int step) const {
     return is_packed ? rows_of_step(lengths.skipped + step) : batch;

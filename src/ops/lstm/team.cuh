@@ -34,13 +34,14 @@ struct Launch {
 /// A block's share of a layer.
 struct Share {
   int direction, first_sequence, first_unit;
+  /// In a packed batch, a team stops with its first sequence, which is its longest.
   int steps;
 
   __device__ static Share of(const Recurrence& layer, const Plan& plan, const Launch& launch) {
     const int team = launch.first_team + blockIdx.x / plan.blocks;
     const int first = team / layer.directions * plan.tiles * plan.columns;
     return {team % layer.directions, first, static_cast<int>(blockIdx.x % plan.blocks * plan.units),
-            layer.steps_of_team(first)};
+            layer.is_packed ? max(layer.length_of(first), 1) : layer.steps};
   }
 };
 

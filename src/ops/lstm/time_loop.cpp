@@ -76,7 +76,6 @@ TimeLoop::TimeLoop(Arena& arena, const Context& context, const Problem& whole, P
   config_ = target && !forced ? cached_config(whole, pass, *target) : forced.value_or(Config{});
   if (config_.folds) folded_.emplace(arena, context, whole, pass);
   const Problem problem = config_.folds ? whole.without_projection() : whole;
-  if (config_.scope == Scope::kWideCluster) return;
   if (target && config_.scope != Scope::kStepwise) {
     ring_ = arena.take(persistent_.emplace(problem, pass, config_, *target).ring_bytes());
     return;
@@ -116,9 +115,6 @@ void TimeLoop::run(const Context& context, const Wave& wave) const {
 
 void TimeLoop::loop(const Context& context, const Wave& wave) const {
   if constexpr (kHasCuda) {
-    if (config_.scope == Scope::kWideCluster) {
-      return recur_in_wide_clusters(context, wave.layers[0], WidePlan(wave.layers[0], config_));
-    }
     if (persistent_) {
       if (persistent_->scope == Scope::kBlock) return recur_in_blocks(context, wave, *persistent_);
       if (persistent_->scope == Scope::kGrid) {

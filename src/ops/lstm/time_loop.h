@@ -47,8 +47,6 @@ class TimeLoop {
 void recur_in_blocks(const Context& context, const Wave& wave, const Plan& plan);
 HOTLAYERS_HOPPER_ONLY void recur_in_clusters(const Context& context, const Wave& wave,
                                              const Plan& plan);
-HOTLAYERS_HOPPER_ONLY void recur_in_wide_clusters(const Context& context, const Recurrence& layer,
-                                                  const WidePlan& plan);
 void recur_in_grid(const Context& context, const Wave& wave, const Plan& plan, std::byte* ring);
 
 /// A forward step of a projected layer in two launches, where cuBLAS and the cells take five.

@@ -16,6 +16,11 @@ struct Axis {
   int gap = period;
 
   HOTLAYERS_HOST_DEVICE bool has_minor(int minor) const { return minor < minors && minor != gap; }
+  /// Whether the tensor has a whole vector from there on, with nothing in between.
+  HOTLAYERS_HOST_DEVICE bool has_vector(int major, int minor) const {
+    const int end = minor + kVectorWidth;
+    return major < majors && minor_stride == 1 && end <= minors && end <= gap;
+  }
   HOTLAYERS_HOST_DEVICE int64_t offset_of(int major, int minor) const {
     return major * major_stride + (minor > gap ? minor - 1 : minor) * minor_stride;
   }
@@ -91,8 +96,13 @@ class Transfers {
   HOTLAYERS_HOST_DEVICE void copy(const Transfer& transfer, int64_t index) const {
     const Axis rows = transfer.rows;
     const Axis columns = transfer.columns;
-    const auto row = static_cast<int>(index / (columns.size / kVectorWidth));
-    const auto column = static_cast<int>(index * kVectorWidth - int64_t{row} * columns.size);
+    // Neighbouring threads follow the axis along which the caller's elements lie side by side.
+    const bool is_transposed = rows.minor_stride == 1 && columns.minor_stride != 1;
+    const int period = is_transposed ? rows.size : columns.size / kVectorWidth;
+    const auto outer = static_cast<int>(index / period);
+    const auto inner = static_cast<int>(index - int64_t{outer} * period);
+    const int row = is_transposed ? inner : outer;
+    const int column = (is_transposed ? outer : inner) * kVectorWidth;
     const int row_major = row / rows.period;
     const int row_minor = row % rows.period;
     const int majors = transfer.lengths == nullptr ? rows.majors : transfer.lengths[row_minor];
@@ -107,13 +117,21 @@ class Transfers {
           static_cast<Theirs*>(transfer.theirs.data) + rows.offset_of(row_major, row_minor);
       int major = column / columns.period;
       int minor = column % columns.period;
-      for (int i = 0; i < kVectorWidth; ++i) {
-        if (major < columns.majors && columns.has_minor(minor)) {
-          Theirs& element = theirs[columns.offset_of(major, minor)];
-          if (way_ == Way::kIn) values[i] = static_cast<Ours>(element);
-          if (way_ == Way::kOut) element = static_cast<Theirs>(values[i]);
+      const int64_t first = columns.offset_of(major, minor);
+      if (columns.has_vector(major, minor) &&
+          reinterpret_cast<uintptr_t>(theirs + first) % 16 == 0) {
+        auto& vector = AlignedVector<Theirs>::at(theirs, first);
+        if (way_ == Way::kIn) values = AlignedVector<Theirs>(vector).template as<Ours>();
+        if (way_ == Way::kOut) vector = values.template as<Theirs>();
+      } else {
+        for (int i = 0; i < kVectorWidth; ++i) {
+          if (major < columns.majors && columns.has_minor(minor)) {
+            Theirs& element = theirs[columns.offset_of(major, minor)];
+            if (way_ == Way::kIn) values[i] = static_cast<Ours>(element);
+            if (way_ == Way::kOut) element = static_cast<Theirs>(values[i]);
+          }
+          if (++minor == columns.period) minor = 0, ++major;
         }
-        if (++minor == columns.period) minor = 0, ++major;
       }
     }
     if (way_ == Way::kIn) AlignedVector<Ours>::at(transfer.ours.data, ours) = values;

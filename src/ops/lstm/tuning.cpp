@@ -61,17 +61,6 @@ int choose_window(const Problem& problem, int overlap, double step) {
   return ceil_div(problem.steps, std::max(static_cast<int>(problem.steps / least), 1));
 }
 
-/// Teams that are resident together take as long as the first of them.
-double estimate_rounds(const Problem& problem, const Config& config, int teams, int resident,
-                       double step) {
-  double time = 0;
-  for (int team = 0; team < teams; team += resident) {
-    const int sequence = team / problem.directions * config.tiles * config.columns;
-    time += kLoadingWeights + problem.rows_of_sequence(sequence) * step;
-  }
-  return time;
-}
-
 /// The nanoseconds for each layer.
 double estimate(const Problem& problem, Pass pass, const Plan& plan, const Target& target) {
   const double step = estimate_step(problem, pass, plan, target);
@@ -80,13 +69,13 @@ double estimate(const Problem& problem, Pass pass, const Plan& plan, const Targe
     const int waves = groups * (ceil_div(problem.steps, plan.window) - 1) + problem.layers;
     return waves * (estimate_window(plan.overlap) + plan.window * step) / problem.layers;
   }
-  return estimate_rounds(problem, plan, plan.teams, plan.resident_teams, step);
-}
-
-double estimate(const Problem& problem, Pass, const WidePlan& plan, const Target& target) {
-  const double step = 900 + plan.units * plan.depth * (64 + plan.columns) / 1200.0;
-  return estimate_rounds(problem, plan, plan.teams, target.device.resident_clusters.at(plan.blocks),
-                         step);
+  double time = 0;
+  // Teams that are resident together take as long as the first of them.
+  for (int team = 0; team < plan.teams; team += plan.resident_teams) {
+    const int sequence = team / problem.directions * plan.tiles * plan.columns;
+    time += kLoadingWeights + problem.rows_of_sequence(sequence) * step;
+  }
+  return time;
 }
 
 /// The nanoseconds of so many multiply-adds in cuBLAS.
@@ -103,7 +92,7 @@ double estimate_stepwise(const Problem& problem, Pass pass, const Target& target
   const double device = kSmallProduct * problem.steps + 2.2 * cells +
                         estimate_products(weights * problem.outputs * rows, problem, target);
   const double launches = (problem.projects ? 2 : 1) * kLaunchPair * problem.steps;
-  return std::max(launches, device * (pass == Pass::kForward ? 1 : 1.9));
+  return std::max(launches, device * (pass == Pass::kForward ? 1 : 1.3));
 }
 
 /// What a folded projection adds to its loop. It has three products, and four other launches.
@@ -153,40 +142,16 @@ std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Targe
   return plans;
 }
 
-std::vector<WidePlan> candidate_wide_plans(const Problem& problem, Pass pass,
-                                           const Target& target) {
-  std::vector<WidePlan> plans;
-  const DeviceFacts& device = target.device;
-  if (pass != Pass::kForward || size_of(problem.dtype) != 2 || problem.rows() == 0) return plans;
-  if (!uses_hopper_path(device, target.portable)) return plans;
-  for (int warpgroups = 2; warpgroups <= kMaxWarpgroups; ++warpgroups) {
-    const int units = warpgroups * kWarpgroupUnits;
-    const int blocks = ceil_div(problem.units, units);
-    if (blocks < 2 || blocks > DeviceFacts::kMaxClusterSize) continue;
-    for (const int columns : kWideColumns) {
-      const WidePlan plan(problem,
-                          {Scope::kWideCluster, units, columns, kWideTiles, problem.projects});
-      if (device.resident_clusters.at(blocks) > 0 &&
-          plan.shared_bytes() <= device.shared_bytes_per_block) {
-        plans.push_back(plan);
-      }
-    }
-  }
-  return plans;
-}
-
 Config choose_config(const Problem& problem, Pass pass, const Target& target) {
   Config best;
   double least = estimate_stepwise(problem, pass, target);
   if (problem.projects) least -= estimate_folding(problem, pass, target);
-  const auto weigh = [&](const auto& plan) {
+  for (const Plan& plan : candidate_plans(problem, pass, target)) {
     const double time = estimate(problem, pass, plan, target);
-    if (time >= least) return;
+    if (time >= least) continue;
     least = time;
     best = static_cast<const Config&>(plan);
-  };
-  std::ranges::for_each(candidate_plans(problem, pass, target), weigh);
-  std::ranges::for_each(candidate_wide_plans(problem, pass, target), weigh);
+  }
   return best;
 }
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "ops/lstm/wide_plan.h"
+#include "ops/lstm/plan.h"
 
 namespace hotlayers::lstm_detail {
 
@@ -12,9 +12,6 @@ bool may_fold(const Problem& problem);
 /// For each scope, size of block, number of tiles and overlap that can run the problem, the fewest
 /// columns that do not add a wave of teams.
 std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Target& target);
-
-/// Those of the kernel for large batches that fit the card.
-std::vector<WidePlan> candidate_wide_plans(const Problem& problem, Pass pass, const Target& target);
 
 /// The shipped rules: the candidate with the least estimated time, or else the stepwise path.
 Config choose_config(const Problem& problem, Pass pass, const Target& target);

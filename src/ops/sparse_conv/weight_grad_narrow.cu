@@ -84,11 +84,6 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
   const int steps = ceil_div(max(ceil_div(*table.count, Rows::kRows) - split, 0), splits);
   const int listed_steps = has_tap || has_outputs ? steps : 0;
   const auto list = [&](int step) {
-    // A step is shorter than a read from device memory.
-    constexpr int kPrefetchSteps = 4;
-    if (step + kPrefetchSteps < listed_steps) {
-      gpu::prefetch_l2(vectors + (step + kPrefetchSteps) * step_vectors);
-    }
     return step < listed_steps ? __ldg(vectors + step * step_vectors) : int4{-1, -1, -1, -1};
   };
 
