@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
   static_assert(sizeof(typename Queue::Storage) <= kQueueBytes);
   constexpr int kRowsAtOnce = std::bit_floor<unsigned>(Shape::kThreads / kRowUnits);
   // So that a thread's rows are all swizzled alike.
-  static_assert(Shape::kPairs % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
+  static_assert(Shape::kPairs % kRowsAtOnce == 0 && (sizeof(T) > 2 || kRowsAtOnce % 8 == 0));
   __shared__ typename Queue::Storage storage;
   extern __shared__ __align__(128) std::byte pair_stages[];
   std::byte* stages =
