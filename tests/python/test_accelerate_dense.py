@@ -100,6 +100,17 @@ def test_the_cpu_runs_the_modules_own_code(shipped_rules, kind):
     assert fused_count(model, x) == 0
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_relu_that_stays_torchs_is_called_as_the_model_calls_it(chooser, inplace):
+    chooser(lambda *_: None)
+    model = nn.Sequential(unit(4, 4, groups=2), unit(4, 4), unit(4, 4))
+    for each in model:
+        each[2].inplace = inplace
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        accelerate(model)(torch.randn(2, 4, 3, 3))
+    assert sum(event.name == "aten::relu_" for event in profile.events()) == 3 * inplace
+
+
 def test_one_pixel_gets_the_strides_that_torch_gives_it(device):
     plain, x = unit(4, 4, 3, 2).to(device), torch.randn(3, 4, 2, 2, device=device)
     x = x.contiguous(memory_format=torch.channels_last)

@@ -37,10 +37,16 @@ class BatchNorm:
     """Chooses between our kernels and the modules' own code, once for each kind of input."""
 
     def __init__(
-        self, norm: Any, add: Add | None, relu: bool, activation: ActivationFunction | None
+        self,
+        norm: Any,
+        add: Add | None,
+        relu: bool,
+        activation: ActivationFunction | None,
+        relu_copies: bool,
     ) -> None:
         self.norm, self.adds, self.activates = norm, add is not None, relu or bool(activation)
         self._add, self._relu, self._activation = add, relu, activation
+        self._relu_copies = relu_copies
         self._choices: Choices[_Choice | None] = Choices()
 
     def run(self, value: Any, residual: Any = None) -> Any:
@@ -80,7 +86,11 @@ class BatchNorm:
         if self._add is not None:
             output = self._add(output, residual)
         if self._relu:
-            return output.relu_() if type(output) is Tensor else torch.relu(output)
+            return (
+                output.relu_()
+                if type(output) is Tensor and not self._relu_copies
+                else torch.relu(output)
+            )
         return output if self._activation is None else self._activation(output)
 
     def _choose(self, input: Tensor) -> _Choice | None:

@@ -67,8 +67,10 @@ class _Layer(NamedTuple):
         return self.norm.run(self.unit.conv.forward(input), residual)
 
 
-def _layer(unit: Unit, add: Add | None = None) -> _Layer:
-    return _Layer(unit, BatchNorm(unit.norm, add, unit.relu, unit.activation))
+def _layer(dense: Dense, unit: Unit, add: Add | None = None) -> _Layer:
+    return _Layer(
+        unit, BatchNorm(unit.norm, add, unit.relu, unit.activation, unit in dense.copying)
+    )
 
 
 class Chain:
@@ -78,12 +80,12 @@ class Chain:
         self._dense, self._region, self._is_inner = dense, region, region.is_inner(dense)
         self._units, self._add, self._shortcut = dense.units, dense.add, dense.shortcut
         self._last, self._all_units = dense.units[-1], dense.all_units
-        self._first = [_layer(unit) for unit in dense.units[:-1]]
-        self._end = _layer(self._last, dense.add)
+        self._first = [_layer(dense, unit) for unit in dense.units[:-1]]
+        self._end = _layer(dense, self._last, dense.add)
         self._layers = (*self._first, self._end)
-        self._beside = [_layer(unit) for unit in self._all_units[len(dense.units) :]]
+        self._beside = [_layer(dense, unit) for unit in self._all_units[len(dense.units) :]]
         """The shortcut's layer, if it has one."""
-        self._unfinished = (*self._first, _layer(self._last._replace(relu=False)))
+        self._unfinished = (*self._first, _layer(dense, self._last._replace(relu=False)))
         """For when the add and the ReLU after it are not our kernels' to do."""
         self._choices: Choices[_Choice | None] = Choices()
 

@@ -17,6 +17,8 @@ class Dense:
     """The model's own."""
     shortcut: Unit | Literal["input"] | None = None
     """If the residual comes from the input, and is no argument."""
+    copying: frozenset[Unit] = frozenset()
+    """The units whose ReLU the model does not run in place."""
 
     @property
     def all_units(self) -> tuple[Unit, ...]:

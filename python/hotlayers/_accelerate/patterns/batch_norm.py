@@ -20,7 +20,7 @@ def fuse_all(tracer: Tracer) -> dict[nn.Module, str]:
             node, (BATCH_NORM,), tracer.read_buffers
         ):
             found = with_activation(match_tail([node], RELUS), tracer.guards)
-            layer = BatchNorm(norm, found.add, found.relu, found.activation)
+            layer = BatchNorm(norm, found.add, found.relu, found.activation, found.relu_copies)
             fused = replace(found.members, layer, (*node.args, *found.residual))
             fused.target, fused.meta["plain"] = layer.run, (fused.op, layer.run_plain)
             steps = ", with " * bool(found.tail) + ", ".join(found.tail)

@@ -36,7 +36,10 @@ def fuse(node: fx.Node, tracer: Tracer) -> Match | str:
     if isinstance(found, Match):
         found = with_activation(found, tracer.guards)
         unit = Unit(conv, found.members[1].meta["module"], found.relu, found.activation)
-        replace(found.members, Dense((unit,), found.add), (*node.args, *found.residual))
+        copying = frozenset([unit] * found.relu_copies)
+        replace(
+            found.members, Dense((unit,), found.add, None, copying), (*node.args, *found.residual)
+        )
     return found
 
 
@@ -78,4 +81,5 @@ def _lengthen(node: fx.Node) -> None:
         if len(side.units) == 1 and first.args[0] is input and not shares_norm:
             members.insert(0, first)
             chain, residual = dataclasses.replace(chain, shortcut=side.units[0]), []
-    replace(members, chain, (input, *residual))
+    copying = frozenset().union(*(each.meta["chain"].copying for each in members))
+    replace(members, dataclasses.replace(chain, copying=copying), (input, *residual))

@@ -40,6 +40,14 @@ class Match(NamedTuple):
     """One other than ReLU."""
 
     @property
+    def relu_copies(self) -> bool:
+        """The model's ReLU makes a new tensor, which for one pixel may get other strides."""
+        last = self.members[-1]
+        is_asked = getattr(last.meta.get("module"), "inplace", False) or last.kwargs.get("inplace")
+        is_in_place = is_asked or any(last.args[1:]) or is_one_of(last, (torch.relu_, "relu_"))
+        return self.relu and not is_in_place
+
+    @property
     def tail(self) -> list[str]:
         """The names of the steps after the norm."""
         steps = ["add"] * (self.add is not None) + ["ReLU"] * self.relu
