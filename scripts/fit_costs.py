@@ -25,7 +25,7 @@ for channels in (32, 384):
     output = layer(spconv.SparseConvTensor(features, *scene)).features
     output.backward(torch.randn_like(output))
 """
-"""Each kernel is timed on the widest of these that the autotuner tries it on. Its tiles fill both."""
+"""A kernel's cost is from the widest of these that the autotuner tries it on."""
 TIMING = re.compile(
     r"(?P<channels>\d+) channels, float16: (?P<kernel>\w+) \d+x(?P<columns>\d+), \d+ steps of "
     r"(?P<step>\d+) (?P<unit>B|pairs).*\[(?P<index>\d+)\]: (?P<time>[\d.]+) us"

@@ -146,6 +146,8 @@ LSTMS = {
     "dprnn": Lstm(250, 256, 128, 1, 2),
     "bsrnn": Lstm(201, 136, 392, 1, 2),
     "rnnt": Lstm(256, 32, 1024, 2),
+    "speaker": Lstm(128, 32, 768, 3, projects=True),
+    "acoustic, at batch 16": Lstm(200, 16, 2048, 2, projects=True),
 }
 
 
@@ -167,7 +169,9 @@ def test_narrow_lstms_train_on_our_kernels(lstm, precision):
 @pytest.mark.parametrize(
     ("lstm", "precision", "training", "card"),
     [
-        pytest.param(Lstm(128, 32, 768, 3, projects=True), "float16", True, H100, id="projected"),
+        pytest.param(Lstm(48, 256, 2048, projects=True), "float16", True, H100, id="projected"),
+        pytest.param(Lstm(48, 16384, 128, projects=True), "float16", True, H100, id="and narrow"),
+        pytest.param(Lstm(200, 32, 2048, 2), "float16", True, H100, id="not projected"),
         pytest.param(Lstm(1, 1, 128), "float16", False, H100, id="one step"),
         pytest.param(Lstm(1, 1, 128), "float16", True, H100, id="one step of a policy"),
         pytest.param(Lstm(8, 32, 640, is_packed=True), "float16", False, H100, id="short, packed"),

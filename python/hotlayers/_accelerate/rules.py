@@ -518,26 +518,28 @@ class Lstm(NamedTuple):
 class _LstmLimits(NamedTuple):
     hidden: int
     """Wider recurrent weights do not stay on the chip."""
+    projected_hidden: int
+    """cuDNN takes longer for a projection, so there we win for wider layers too."""
     step_products: float
     """Batch * directions * hidden². Beyond it a step fills the card, and cuDNN is as fast."""
 
 
 _LSTM_LIMITS = {
-    "float16": _LstmLimits(1536, 1.4e8),
-    "bfloat16": _LstmLimits(1536, 1.4e8),
-    "tf32": _LstmLimits(1024, 1e8),
-    "float32": _LstmLimits(768, 1.7e7),
+    "float16": _LstmLimits(1536, 2048, 1.4e8),
+    "bfloat16": _LstmLimits(1536, 2048, 1.4e8),
+    "tf32": _LstmLimits(1024, 2048, 1e8),
+    "float32": _LstmLimits(768, 768, 1.7e7),
 }
 _TIMED_MULTIPROCESSORS = 132
 _CUDNN_PERSISTENT_HIDDEN = 128
-"""Up to here cuDNN has one launch for all steps too, unless the batch is packed."""
+"""Up to here cuDNN has one launch for all steps too, unless it packs or projects."""
 _WEIGHTS_PER_STEP = 2**19
 """We pack the weights on each call, and each step saves the time of this many."""
 _LEAST_PERSISTENT_STEPS, _LEAST_PACKED_STEPS, _LEAST_STEPS = 128, 32, 8
 """Over all layers and directions. Shorter calls are bound by the host."""
 _GRU_SHARE = 3 / 4
 """Our GRU costs what our LSTM does, and cuDNN's has this share of its LSTM's products. So the
-LSTM's limits apply to it with this margin. The margin is reasoned, and has not been timed."""
+LSTM's limits apply to it with this margin."""
 
 
 def is_short_lstm(steps: int, hidden: int, is_training: bool) -> bool:
@@ -547,12 +549,15 @@ def is_short_lstm(steps: int, hidden: int, is_training: bool) -> bool:
 
 
 def lstm_pays(lstm: Lstm, mode: Mode, card: Card) -> bool:
-    if lstm.projects or mode.precision == "float64":
+    if mode.precision == "float64":
         return False
     limits, share = _LSTM_LIMITS[mode.precision], card.multiprocessors / _TIMED_MULTIPROCESSORS
-    is_persistent = lstm.hidden <= _CUDNN_PERSISTENT_HIDDEN and not lstm.is_packed
+    is_persistent = lstm.hidden <= _CUDNN_PERSISTENT_HIDDEN and not (
+        lstm.is_packed or lstm.projects
+    )
     weights = lstm.directions * lstm.hidden**2
-    if lstm.hidden**2 > limits.hidden**2 * min(share, 1):
+    widest = limits.projected_hidden if lstm.projects else limits.hidden
+    if lstm.hidden**2 > widest**2 * min(share, 1):
         return False
     margin = _GRU_SHARE if lstm.is_gru else 1
     if lstm.batch * weights > limits.step_products * share * margin and not is_persistent:

@@ -83,7 +83,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 def wall_time(device: torch.device, call: Call) -> float:
     """The median microseconds of an eager call, host time included."""
     # A short call needs many, or they would all fall while the host is still warming up.
-    calls, microseconds = (23, 5e5) if device.type == "cuda" else (3, 0)
+    calls, microseconds = (11, 2e5) if device.type == "cuda" else (3, 0)
     times: list[float] = []
     while len(times) < calls or sum(times) < microseconds:
         times.append(timed(device, call)[1])
