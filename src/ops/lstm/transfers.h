@@ -115,26 +115,32 @@ class Transfers {
     if (row_major < majors && rows.has_minor(row_minor) && transfer.theirs.data != nullptr) {
       Theirs* theirs =
           static_cast<Theirs*>(transfer.theirs.data) + rows.offset_of(row_major, row_minor);
-      int major = column / columns.period;
-      int minor = column % columns.period;
-      const int64_t first = columns.offset_of(major, minor);
-      if (columns.has_vector(major, minor) &&
-          reinterpret_cast<uintptr_t>(theirs + first) % 16 == 0) {
-        auto& vector = AlignedVector<Theirs>::at(theirs, first);
-        if (way_ == Way::kIn) values = AlignedVector<Theirs>(vector).template as<Ours>();
-        if (way_ == Way::kOut) vector = values.template as<Theirs>();
-      } else {
-        for (int i = 0; i < kVectorWidth; ++i) {
-          if (major < columns.majors && columns.has_minor(minor)) {
-            Theirs& element = theirs[columns.offset_of(major, minor)];
-            if (way_ == Way::kIn) values[i] = static_cast<Ours>(element);
-            if (way_ == Way::kOut) element = static_cast<Theirs>(values[i]);
-          }
-          if (++minor == columns.period) minor = 0, ++major;
-        }
-      }
+      copy_in_row(theirs, columns, column, values);
     }
     if (way_ == Way::kIn) AlignedVector<Ours>::at(transfer.ours.data, ours) = values;
+  }
+
+  /// Between `values` and the caller's row from `column` on, in one access if they lie together.
+  template <class Ours, class Theirs>
+  HOTLAYERS_HOST_DEVICE void copy_in_row(Theirs* theirs, const Axis& columns, int column,
+                                         AlignedVector<Ours>& values) const {
+    int major = column / columns.period;
+    int minor = column % columns.period;
+    const int64_t first = columns.offset_of(major, minor);
+    if (columns.has_vector(major, minor) && reinterpret_cast<uintptr_t>(theirs + first) % 16 == 0) {
+      auto& vector = AlignedVector<Theirs>::at(theirs, first);
+      if (way_ == Way::kIn) values = AlignedVector<Theirs>(vector).template as<Ours>();
+      if (way_ == Way::kOut) vector = values.template as<Theirs>();
+    } else {
+      for (int i = 0; i < kVectorWidth; ++i) {
+        if (major < columns.majors && columns.has_minor(minor)) {
+          Theirs& element = theirs[columns.offset_of(major, minor)];
+          if (way_ == Way::kIn) values[i] = static_cast<Ours>(element);
+          if (way_ == Way::kOut) element = static_cast<Theirs>(values[i]);
+        }
+        if (++minor == columns.period) minor = 0, ++major;
+      }
+    }
   }
 
   Way way_;

@@ -103,6 +103,17 @@ double estimate_folding(const Problem& problem, Pass pass, const Target& target)
   return 3.5 * kLaunchPair + estimate_products(products, problem, target);
 }
 
+/// The balanced plan, with its window if layers overlap.
+std::optional<Plan> plan_of(const Problem& problem, Pass pass, const Config& config,
+                            const Target& target) {
+  std::optional<Plan> plan = balance(problem, pass, config, target);
+  if (plan && config.overlap > 1) {
+    plan->window =
+        choose_window(problem, config.overlap, estimate_step(problem, pass, *plan, target));
+  }
+  return plan;
+}
+
 }  // namespace
 
 bool may_fold(const Problem& problem) {
@@ -127,14 +138,8 @@ std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Targe
     for (int units = kWarpUnits; units <= kProductWarps * kWarpUnits; units *= 2) {
       for (int tiles = 1; tiles <= std::min(kMaxTiles, problem.batch); ++tiles) {
         for (int overlap = 1; overlap <= overlaps; ++overlap) {
-          auto plan =
-              balance(problem, pass, {scope, units, 0, tiles, problem.projects, overlap}, target);
-          if (!plan) continue;
-          if (overlap > 1) {
-            plan->window =
-                choose_window(problem, overlap, estimate_step(problem, pass, *plan, target));
-          }
-          plans.push_back(*plan);
+          const Config config{scope, units, 0, tiles, problem.projects, overlap};
+          if (const auto plan = plan_of(problem, pass, config, target)) plans.push_back(*plan);
         }
       }
     }
