@@ -61,18 +61,11 @@ class Backward {
         initial_hidden_(arena, problem, problem.outputs),
         hidden_grad_(arena, problem, problem.outputs),
         cell_grad_(arena, problem, problem.units),
-        weights_(arena, problem, Pass::kBackward),
+        weights_(arena, problem, Pass::kBackward, partial_bytes()),
         loop_(arena, context, problem, Pass::kBackward, forced) {
     const int64_t rows = problem.rows();
     const int64_t all = rows * problem.directions;
-    if (!args.weight_grads.empty() && rows > 0) {
-      weight_grads_ = PackedWeightGrads(arena, problem);
-      const int64_t sums =
-          std::max({recurrent_grad().partial_sums(), input_weight_grad(0).partial_sums(),
-                    input_weight_grad(problem.layers - 1).partial_sums(),
-                    problem.projects ? projection_grad().partial_sums() : 0});
-      partials_ = take(arena, sums, accumulator_type(problem.dtype));
-    }
+    if (finds_weight_grads()) weight_grads_ = PackedWeightGrads(arena, problem);
     const int widest =
         std::max(problem.widest_inputs(), problem.directions * PreviousOutputs::width(problem));
     gemm_workspace_ = take_gemm_workspace(arena, context, 0, 0);
@@ -112,6 +105,7 @@ class Backward {
  private:
   Reserved kept(int index) const { return Reserved::of(problem_, args_.reserve, index); }
   bool is_last(int index) const { return index == problem_.layers - 1; }
+  bool finds_weight_grads() const { return !args_.weight_grads.empty() && problem_.rows() > 0; }
 
   Recurrence recurrence_of(int index, const Lengths& lengths) const {
     Sequences output_grad = Sequences::padded(problem_, operands_);
@@ -146,13 +140,23 @@ class Backward {
             problem_.padded_units()};
   }
 
+  int64_t partial_bytes() const {
+    if (!finds_weight_grads()) return 0;
+    const int64_t sums =
+        std::max({recurrent_grad().partial_sums(), input_weight_grad(0).partial_sums(),
+                  input_weight_grad(problem_.layers - 1).partial_sums(),
+                  problem_.projects ? projection_grad().partial_sums() : 0});
+    return sums * size_of(accumulator_type(problem_.dtype));
+  }
+
   void find_weight_grads(int index, const Recurrence& layer) const {
     const Sequences outputs = is_last(index) ? Sequences::of(problem_, args_.output)
                                              : Sequences::padded(problem_, kept(index).outputs);
     for_each(context_, problem_.dtype,
              PreviousOutputs{layer, outputs, initial_hidden_.of_layer(index), operands_});
+    // The loop is done with its weights, so the partial sums take their place.
     const auto find = [&](const Correlation& product, void* left, void* right, void* result) {
-      product.run(context_, left, right, result, partials_, gemm_workspace_);
+      product.run(context_, left, right, result, weights_.recurrent, gemm_workspace_);
     };
     find(recurrent_grad(), gate_grads_, operands_, weight_grads_.recurrent);
     find(input_weight_grad(index), gate_grads_, input_of(index, layer.lengths.of_sequences),
@@ -209,7 +213,6 @@ class Backward {
   PackedWeightGrads weight_grads_;
   TimeLoop loop_;
   std::span<std::byte> gemm_workspace_;
-  void* partials_ = nullptr;
   /// In turn: a layer's output gradient, its previous outputs, its input, and its input gradient.
   void* operands_;
   void* gate_grads_;

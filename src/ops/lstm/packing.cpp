@@ -1,5 +1,6 @@
 #include "ops/lstm/packing.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/gemm.h"
@@ -153,9 +154,10 @@ Transfer input_transfer(const ConstTensorView& input, void* buffer, const int32_
           .lengths = last == 1 ? nullptr : lengths};
 }
 
-PackedWeights::PackedWeights(Arena& arena, const Problem& problem, Pass pass)
+PackedWeights::PackedWeights(Arena& arena, const Problem& problem, Pass pass, int64_t later_bytes)
     : input(take(arena, all_gates(problem) * problem.widest_inputs(), problem.dtype)),
-      recurrent(take(arena, all_gates(problem) * problem.padded_outputs(), problem.dtype)),
+      recurrent(arena.take(std::max<int64_t>(
+          all_gates(problem) * problem.padded_outputs() * size_of(problem.dtype), later_bytes))),
       projection(take(arena, projection_size(problem), problem.dtype)),
       biases(take(arena, pass == Pass::kForward ? 2 * all_gates(problem) : 0,
                   accumulator_type(problem.dtype))) {}

@@ -52,7 +52,8 @@ struct PackedWeights {
   void* projection;
   void* biases;
 
-  PackedWeights(Arena& arena, const Problem& problem, Pass pass);
+  /// `recurrent` has room for `later_bytes` too, which a caller may write once the loop is done.
+  PackedWeights(Arena& arena, const Problem& problem, Pass pass, int64_t later_bytes = 0);
   void pack(Transfers& transfers, const Problem& problem, Pass pass, int layer,
             std::span<const Weights> all) const;
 };
