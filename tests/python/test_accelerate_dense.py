@@ -136,7 +136,7 @@ def test_an_input_that_stays_torchs_skips_the_choices(chooser, monkeypatch, kind
     model, small = accelerate(copy.deepcopy(plain)), torch.randn(2, 3, 8, 8, requires_grad=True)
     assert_same_outcome(outcome_of(model, small), outcome_of(plain, small), is_exact=True)
     with monkeypatch.context() as patch:
-        patch.setattr(dense, "_UNSEEN", None)  # A chain that looked for its choice would ask.
+        patch.setattr(dense, "UNSEEN", None)  # A chain that looked for its choice would ask.
         patch.setattr(dense.Chain, "_choose", None)
         assert_same_outcome(outcome_of(model, small), outcome_of(plain, small), is_exact=True)
     assert [fused_count(model, torch.randn(3, 3, 8, 8)) for _ in range(2)] == [6, 6]

@@ -338,9 +338,8 @@ def _transposes(conv: Conv, mode: Mode, is_ours: bool) -> Cost:
     if mode.is_training:
         device += (written + read * is_ours) * inward + (read + added) * _TORCH_TRANSPOSE
     count = conv.is_entry + conv.adds_from_outside + conv.is_exit
-    count += (
-        conv.taps > 1 and conv.inputs > conv.groups and not is_ours
-    )  # torch transposes the weight too.
+    # torch transposes the weight too.
+    count += conv.taps > 1 and conv.inputs > conv.groups and not is_ours
     return Cost(device, count * _COPY_HOST[_phase(mode.is_training)])
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hotlayers._accelerate import devices, rules
 from hotlayers._accelerate.lowering import express, units
-from hotlayers._accelerate.lowering.choices import Choices, taken
+from hotlayers._accelerate.lowering.choices import UNSEEN, Choices, taken
 from hotlayers._accelerate.lowering.epilogue import Add
 from hotlayers._accelerate.lowering.express import Step
 from hotlayers._accelerate.lowering.formats import convert
@@ -20,7 +20,6 @@ from hotlayers._ops.native import needs_gradients
 from hotlayers._settings import settings
 
 _LAST, _CONTIGUOUS = torch.channels_last, torch.contiguous_format
-_UNSEEN: Any = object()
 
 
 class _Choice(NamedTuple):
@@ -54,7 +53,7 @@ class BatchNorm:
         if type(value) is Tensor and value.layout is torch.strided and not value.is_nested:
             kind = (value.shape, value.stride(), value.dtype, value.device, value.requires_grad)
             key = (kind, norm.training, devices.switches("conv"))
-            if (choice := self._choices.get(key, _UNSEEN)) is _UNSEEN:
+            if (choice := self._choices.get(key, UNSEEN)) is UNSEEN:
                 choice = self._choices.keep(key, self._choose(value))
         if choice is not None:
             taken.count += 1

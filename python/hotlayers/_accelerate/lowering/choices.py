@@ -1,10 +1,12 @@
 """Keeps the rules' answers, as a small call costs less than to ask them."""
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Choice = TypeVar("Choice")
 _MOST = 4096
+UNSEEN: Any = object()
+"""The default of a look-up, where None is a choice too."""
 
 
 class Choices(dict[object, Choice]):

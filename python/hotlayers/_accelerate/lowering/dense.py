@@ -11,7 +11,7 @@ from torch import Tensor
 from hotlayers._accelerate import devices
 from hotlayers._accelerate.lowering import express, units
 from hotlayers._accelerate.lowering.batch_norm import BatchNorm
-from hotlayers._accelerate.lowering.choices import Choices, taken
+from hotlayers._accelerate.lowering.choices import UNSEEN, Choices, taken
 from hotlayers._accelerate.lowering.epilogue import Add, add_to_residual
 from hotlayers._accelerate.lowering.express import Step
 from hotlayers._accelerate.lowering.formats import (
@@ -33,7 +33,6 @@ from hotlayers._settings import settings
 
 _LAST, _CONTIGUOUS = torch.channels_last, torch.contiguous_format
 _TENSORS = (Tensor, torch.nn.Parameter)
-_UNSEEN: Any = object()
 
 
 class _Choice(NamedTuple):
@@ -102,7 +101,7 @@ class Chain:
                 values.requires_grad,
             )
             key = (kind, values is input, self._last.norm.training, devices.switches("conv"))
-            if (choice := self._choices.get(key, _UNSEEN)) is _UNSEEN:
+            if (choice := self._choices.get(key, UNSEEN)) is UNSEEN:
                 choice = self._choices.keep(key, self._choose(input, values))
         if choice is not None:
             taken.count += 1

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotlayers._accelerate.lowering.units import CONV_OPTION_NAMES
 from hotlayers._ops import conv_batch_norm, image_batch_norm
 from hotlayers._ops.activations import ActivationFunction, kind_of
 from hotlayers._ops.batch_norm import TENSOR_NAMES
@@ -22,7 +23,7 @@ Step = Callable[[Tensor, Tensor | None], Tensor]
 """It runs one or more layers on an input and a residual, and gives a channels-last result."""
 
 _KIND = operator.attrgetter("__class__", "dtype")
-_CONV_OPTIONS = operator.itemgetter("stride", "padding", "dilation", "groups", "padding_mode")
+_CONV_OPTIONS = operator.itemgetter(*CONV_OPTION_NAMES)
 
 
 class ChangedError(Exception):

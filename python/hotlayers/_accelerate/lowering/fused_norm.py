@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from hotlayers._accelerate import devices, rules
-from hotlayers._accelerate.lowering.choices import Choices
+from hotlayers._accelerate.lowering.choices import UNSEEN, Choices
 from hotlayers._accelerate.lowering.norm_gate import Gate
 from hotlayers._accelerate.lowering.norm_trial import Steps, Trial, sample_of, try_steps
 from hotlayers._accelerate.lowering.operands import REFUSALS, is_plain
@@ -17,7 +17,6 @@ from hotlayers._ops.native import autocast_type, needs_gradients
 from hotlayers._ops.norm import default_epsilon, normalize
 from hotlayers._settings import settings
 
-_UNSEEN: Any = object()
 _CONSTANTS = frozenset((type(None), int, float, tuple, torch.Size, torch.dtype))
 
 
@@ -95,8 +94,8 @@ class FusedNorm:
             *(torch.is_grad_enabled(), autocast_type(input), settings.portable),
             *map(_kind, operands),
         )
-        choice = self._choices.get(key, _UNSEEN)
-        if choice is _UNSEEN:
+        choice = self._choices.get(key, UNSEEN)
+        if choice is UNSEEN:
             sample = sample_of(input, axis, operands[3]).to(dtype)
             sample.requires_grad_(is_learned and torch.is_grad_enabled())
             is_exposed = not (is_sum or self._is_private)

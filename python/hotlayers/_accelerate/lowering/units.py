@@ -18,7 +18,8 @@ from hotlayers._ops.conv_batch_norm import Unit
 Shape = tuple[int, ...]
 
 _SYNC = torch.nn.SyncBatchNorm
-_CONV_OPTIONS = operator.attrgetter("stride", "padding", "dilation", "groups", "padding_mode")
+CONV_OPTION_NAMES = ("stride", "padding", "dilation", "groups", "padding_mode")
+_CONV_OPTIONS = operator.attrgetter(*CONV_OPTION_NAMES)
 _NORM_OPTIONS = operator.attrgetter("training", "track_running_stats", "eps")
 _KIND = operator.attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
 _MOST_PIXELS = _MOST_WEIGHTS = 2**31 - 1

@@ -250,10 +250,8 @@ class Tracer:
         has_value = any(isinstance(each, Value) for each in given)
         if is_among(function, _FRAME_BUILTINS):
             raise UnprovableError(f"calls {function.__name__}()")
-        if (
-            function is torch._jit_internal.is_scripting and not given
-        ):  # TorchScript never runs a plan.
-            return False
+        if function is torch._jit_internal.is_scripting and not given:
+            return False  # TorchScript never runs a plan.
         if is_among(function, (getattr, hasattr)) and type(args[0]) is Standin:
             if type(args[1]) is str:
                 read = self.reader.attribute if function is getattr else self.reader.has_attribute
