@@ -48,6 +48,12 @@ __device__ void copy_or_zero_async(uint32_t to, const void* from, bool zero) {
   }
 }
 
+/// Copies up to 16 of the bytes that are `left`, and fills the 16 up with zeros.
+__device__ inline void copy_part_async(uint32_t to, const void* from, int left) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(min(max(left, 0), 16)));
+}
+
 /// Waits until at most this many of the thread's committed groups are in flight. Unlike CUDA's own,
 /// it keeps the compiler from moving reads across it, so no barrier has to follow.
 template <int kGroups>

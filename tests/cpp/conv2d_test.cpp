@@ -259,6 +259,14 @@ TEST_P(Conv2d, EveryPlanIsRight) {
     for (const Layer& layer : {
              Layer{{5, 19, 17, 72}, 136, {3, 3}, padded},
              Layer{{5, 19, 17, 72}, 64, {3, 3}, padded, DType::kBFloat16, true},
+             Layer{{40, 7, 7, 136}, 72, {3, 3}, {.padding = {0, 0}}, DType::kFloat16, true},
+             Layer{{3, 20, 9, 64}, 64, {3, 3}, {.padding = {2, 4}, .dilation = {2, 4}}},
+             Layer{{9, 30, 1, 24},
+                   40,
+                   {3, 3},
+                   {.stride = {2, 1}, .padding = {1, 3}},
+                   DType::kFloat16,
+                   true},
              Layer{{7, 21, 30, 64}, 72, {3, 3}, strided, DType::kFloat16, true},
              Layer{{9, 14, 14, 200}, 264, {1, 1}, {}, DType::kBFloat16, true},
              Layer{{9, 27, 28, 64}, 128, {1, 1}, {.stride = {2, 2}}, DType::kFloat16, true},
@@ -396,6 +404,31 @@ TEST(TapTable, DescribesTheConvolution) {
     ASSERT_EQ(table->meets_padding, meets_padding) << layer.problem(Pass::kForward);
   }
   EXPECT_GT(described, 150);
+}
+
+TEST(Walk, WithGapsEachTapSeesWhatTheLeftmostOneDoesFromALaterSlot) {
+  std::mt19937 random(4);
+  for (int i = 0; i < 400; ++i) {
+    Layer layer = random_layer(random);
+    layer.options.stride = {1, 1};
+    const Problem problem = layer.problem(i % 2 == 1 ? Pass::kInputGrad : Pass::kForward);
+    const conv::Walk walk(problem, true);
+    const auto table = conv::TapTable::of(walk);
+    if (!table) continue;
+    int targets = 0;
+    for (int slot = 0; slot < walk.slots(); ++slot) {
+      ASSERT_EQ(walk.targets_before(slot), targets) << problem;
+      const auto at = walk.position(slot);
+      if (walk.target(at, {}) == conv::Walk::kNone) continue;
+      ASSERT_EQ(walk.target(at, {}), targets++) << problem;
+      for (const auto tap : std::span(table->taps).first(walk.taps())) {
+        ASSERT_EQ(walk.source(walk.position(slot + tap.x), table->offset({tap.y, 0})),
+                  walk.source(at, table->offset(tap)))
+            << problem;
+      }
+    }
+    ASSERT_EQ(targets, conv::Walk(problem).slots()) << problem;
+  }
 }
 
 }  // namespace

@@ -107,6 +107,8 @@ int shared_bytes(const conv::WeightGradPlan& plan) {
   if (const auto* config = std::get_if<conv::HopperGradConfig>(&plan.config)) {
     return plan.stages * config->stage_bytes(plan.consumers) + conv::kHopperSpareBytes;
   }
+  if (std::holds_alternative<conv::HaloGradConfig>(plan.config))
+    return conv::HaloGradConfig::kSharedBytes;
   return std::get<gpu::WeightGradConfig>(plan.config).shared_bytes(size_of(plan.problem.dtype));
 }
 

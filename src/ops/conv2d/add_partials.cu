@@ -14,8 +14,8 @@ struct Parameters {
   GradSplit split;
   const void* partials;
   WeightLayout layout;
-  int taps;
-  Divisor tile_inputs, tap_inputs, input_tiles;
+  int inputs;
+  Divisor taps, tile_inputs, tap_inputs, input_tiles;
   void* result;
 };
 
@@ -34,8 +34,11 @@ __global__ void __launch_bounds__(kThreads) add_tiles(const __grid_constant__ Pa
   const auto [tile_row, tile_column] = p.input_tiles.divide(tile);
   const auto [row, column] = p.tile_inputs.divide(element);
   const int output = tile_row * p.split.tile_outputs + row;
-  const auto [tap, input] = p.tap_inputs.divide(tile_column * p.split.tile_inputs + column);
-  const int blocks = tap < p.taps ? p.split.block_at(tile, p.split.steps - 1) - first_block + 1 : 0;
+  const auto [run, in_run] = p.tap_inputs.divide(tile_column * p.split.tile_inputs + column);
+  const auto [round, tap] = p.taps.divide(run);
+  const int input = round * p.split.tap_inputs + in_run;
+  const bool exists = input < p.inputs;
+  const int blocks = exists ? p.split.block_at(tile, p.split.steps - 1) - first_block + 1 : 0;
 
   Vector total{};
   const auto add = [&](const Vector& vector) {
@@ -56,7 +59,7 @@ __global__ void __launch_bounds__(kThreads) add_tiles(const __grid_constant__ Pa
   }
   if (threadIdx.y != 0) totals[threadIdx.y * blockDim.x + threadIdx.x] = total;
   __syncthreads();
-  if (threadIdx.y != 0 || tap >= p.taps) return;
+  if (threadIdx.y != 0 || !exists) return;
   for (int other = 1; other < blockDim.y; ++other) add(totals[other * blockDim.x + threadIdx.x]);
 
   gpu::Vector<Result, kVectorWidth> rounded;
@@ -74,7 +77,8 @@ void add_partials(const Context& context, const TensorView& weight_grad, const P
   const Parameters parameters{split,
                               partials,
                               WeightLayout(weight_grad, problem),
-                              folded(problem).taps(),
+                              folded(problem).inputs,
+                              Divisor(folded(problem).taps()),
                               Divisor(split.tile_inputs),
                               Divisor(split.tap_inputs),
                               Divisor(split.input_tiles),

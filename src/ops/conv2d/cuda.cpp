@@ -90,6 +90,8 @@ void run_cuda(const Context& context, const WeightGradTask& task, const WeightGr
   buffers.output_grad.load(context);
   if (std::holds_alternative<HopperGradConfig>(plan.config)) {
     launch_hopper(context, plan, buffers);
+  } else if (std::holds_alternative<HaloGradConfig>(plan.config)) {
+    launch_halo(context, plan, buffers);
   } else {
     launch_portable(context, plan, buffers);
   }

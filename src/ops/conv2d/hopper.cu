@@ -22,6 +22,9 @@ struct Parameters {
 /// The weights are wgmma's first operand, so that a tile may have any number of pixels. Two
 /// consumer warpgroups round each result into shared memory, and go straight on to the next. A
 /// third adds the residual, stores whole lines, and keeps each channel's moments in its registers.
+///
+/// A stage has one tap's weights. Pixels have a ring of their own, as a row of taps may share a
+/// panel: each tap then reads it from another row on, since the swizzle goes by the address alone.
 template <class T, size_t kConfigIndex, bool kTransposed>
 class Convolution {
   static constexpr HopperConfig kConfig = kHopperConfigs[kConfigIndex];
@@ -34,13 +37,17 @@ class Convolution {
   static constexpr int kConsumerWarps = 2 * gpu::kWarpgroupWarps;
   static constexpr int kRowUnits = kChannels * sizeof(T) / 16;
 
-  struct Stage {
-    std::byte pixels[kPixels * kPanelRowBytes];
-    std::byte weights[kSubtiles][kPanelColumns * kPanelRowBytes];
-  };
+  static constexpr bool kSharesRows = kConfig.shares_rows;
+  static constexpr int kPanelTaps = kConfig.panel_taps();
+  static constexpr int kPanelPixels = kConfig.panel_pixels();
+  static constexpr int kPanels = kConfig.panels();
+
+  using Panel = std::byte[kPanelPixels * kPanelRowBytes];
+  using Weights = std::byte[kSubtiles][kPanelColumns * kPanelRowBytes];
 
   struct Shared {
-    Stage stages[kStages];
+    Panel panels[kPanels];
+    Weights weights[kStages];
     /// [pixel][16 bytes of channels ^ pixel % 8]
     uint4 results[kPixels][kRowUnits];
     Ring ring;
@@ -92,48 +99,59 @@ class Convolution {
     }
   }
 
-  /// Calls `body(tap, first source channel)`.
+  /// Calls `body(tap, first source channel, whether the step brings a new panel)`.
   template <class Body>
-  __device__ __forceinline__ void for_each_step(int phase, const Body& body) const {
+  __device__ __forceinline__ void for_each_step(int phase, const Body& body) {
     const TapTable& table = p_.source.table;
-    for (int tap = table.begin[phase]; tap < table.begin[phase + 1]; ++tap) {
 #pragma unroll 1
-      for (int step = 0; step < p_.steps_per_tap; ++step)
-        body(table.taps[tap], step * kPanelColumns);
+    for (int tap = table.begin[phase]; tap < table.begin[phase + 1]; tap += kPanelTaps) {
+#pragma unroll 1
+      for (int step = 0; step < p_.steps_per_tap; ++step, panel_.advance(kPanels)) {
+#pragma unroll
+        for (int i = 0; i < kPanelTaps; ++i, turn_.advance(kStages))
+          body(table.taps[tap + i], step * kPanelColumns, i == 0);
+      }
     }
   }
 
+  /// The tap whose pixels a panel holds.
+  __device__ static TapTable::Tap panel_tap(TapTable::Tap tap) {
+    if (kSharesRows) tap.x = 0;
+    return tap;
+  }
+
+  __device__ int panel() const { return kSharesRows ? panel_.stage : turn_.stage; }
+
   __device__ void produce() {
-    Turn turn;
     for_each_tile([&](int first_slot, int phase) {
       const Walk::Position window = p_.source.window(first_slot);
-      for_each_step(phase, [&](TapTable::Tap tap, int channel) {
-        Stage& stage = shared_.stages[turn.stage];
-        gpu::Barrier& loaded = shared_.ring.loaded[turn.stage];
-        shared_.ring.drained[turn.stage].wait(turn.round - 1);
-        loaded.arrive_after_bytes(sizeof(Stage));
-        p_.source.load(stage.pixels, loaded, window, tap, channel);
+      for_each_step(phase, [&](TapTable::Tap tap, int channel, bool has_panel) {
+        gpu::Barrier& loaded = shared_.ring.loaded[turn_.stage];
+        shared_.ring.drained[turn_.stage].wait(turn_.round - 1);
+        loaded.arrive_after_bytes(sizeof(Weights) + (has_panel ? sizeof(Panel) : 0));
+        if (has_panel)
+          p_.source.load(shared_.panels[panel()], loaded, window, panel_tap(tap), channel);
 #pragma unroll
         for (int subtile = 0; subtile < kSubtiles; ++subtile) {
           const int target = first_channel_ + subtile * kPanelColumns;
-          p_.weights.load(stage.weights[subtile], loaded, kTransposed ? channel : target, tap.index,
+          p_.weights.load(shared_.weights[turn_.stage][subtile], loaded,
+                          kTransposed ? channel : target, tap.index,
                           kTransposed ? target : channel);
         }
-        turn.advance(kStages);
       });
     });
   }
 
   __device__ void transform() {
-    Turn turn;
     for_each_tile([&](int first_slot, int phase) {
-      for_each_step(phase, [&](TapTable::Tap tap, int channel) {
+      for_each_step(phase, [&](TapTable::Tap tap, int channel, bool has_panel) {
         const auto prologue = p_.source.template own_prologue<T>(channel);
-        shared_.ring.loaded[turn.stage].wait(turn.round);
-        p_.source.template transform<T, kPixels>(shared_.stages[turn.stage].pixels, first_slot, tap,
-                                                 prologue);
-        publish(shared_.ring.transformed[turn.stage]);
-        turn.advance(kStages);
+        shared_.ring.loaded[turn_.stage].wait(turn_.round);
+        if (has_panel) {
+          p_.source.template transform<T, kPanelPixels>(shared_.panels[panel()], first_slot,
+                                                        panel_tap(tap), prologue);
+        }
+        publish(shared_.ring.transformed[turn_.stage]);
       });
     });
   }
@@ -143,11 +161,10 @@ class Convolution {
     constexpr int kWeightAdvance = kTransposed ? 16 * kPanelRowBytes : gpu::kWgmmaBytes;
     const int subtile = consumer % kSubtiles;
     const int first_pixel = consumer / kSubtiles * kConsumerPixels;
-    const Stage& first = shared_.stages[0];
     const uint64_t weights =
-        gpu::swizzled_tile_descriptor(gpu::shared_address(first.weights[subtile]));
+        gpu::swizzled_tile_descriptor(gpu::shared_address(shared_.weights[0][subtile]));
     const uint64_t pixels = gpu::swizzled_tile_descriptor(
-        gpu::shared_address(first.pixels + first_pixel * kPanelRowBytes));
+        gpu::shared_address(shared_.panels[0] + first_pixel * kPanelRowBytes));
     gpu::Barrier* ready = has_prologue() ? shared_.ring.transformed : shared_.ring.loaded;
 
     // A lane holds two channels, eight apart.
@@ -161,29 +178,26 @@ class Convolution {
     }
     const bool is_affine = p_.scale.values.data != nullptr || p_.shift.values.data != nullptr;
 
-    Turn turn;
     uint32_t tiles = 0;
     for_each_tile([&](int, int phase) {
-      const TapTable& table = p_.source.table;
       float sums[kConsumerPixels / 8][4] = {};
       gpu::pin_registers(sums);
-      for (int steps = (table.begin[phase + 1] - table.begin[phase]) * p_.steps_per_tap; steps > 0;
-           --steps) {
-        ready[turn.stage].wait(turn.round);
+      for_each_step(phase, [&](TapTable::Tap tap, int, bool) {
+        const uint32_t stage = turn_.stage * sizeof(Weights);
+        const uint32_t rows = panel() * sizeof(Panel) + (kSharesRows ? tap.x * kPanelRowBytes : 0);
+        ready[turn_.stage].wait(turn_.round);
         cute::warpgroup_arrive();
 #pragma unroll
         for (int i = 0; i < kPanelRowBytes / gpu::kWgmmaBytes; ++i) {
-          const uint32_t stage = turn.stage * sizeof(Stage);
           gpu::wgmma<T, kWeightMajor, gpu::Major::K>(
               sums, gpu::advance_descriptor(weights, stage + i * kWeightAdvance),
-              gpu::advance_descriptor(pixels, stage + i * gpu::kWgmmaBytes));
+              gpu::advance_descriptor(pixels, rows + i * gpu::kWgmmaBytes));
         }
         cute::warpgroup_commit_batch();
         // The other consumer keeps the tensor cores busy, and the stage is free a step sooner.
         cute::warpgroup_wait<0>();
-        arrive_as_warp(shared_.ring.drained[turn.stage]);
-        turn.advance(kStages);
-      }
+        arrive_as_warp(shared_.ring.drained[turn_.stage]);
+      });
       gpu::pin_registers(sums);
 
       if (!kTransposed && is_affine) {
@@ -199,7 +213,7 @@ class Convolution {
     });
   }
 
-  /// The moments of a thread's 8 channels. They are taken about the block's first pixel, so that a
+  /// The moments of a thread's 8 channels. They are taken about the block's first slot, so that a
   /// large mean costs no digits.
   struct Moments {
     gpu::WideUnit<T> pivot, sums{}, squares{};
@@ -239,8 +253,11 @@ class Convolution {
       const Walk::Pair phase = kTransposed ? walk.phase(phase_index) : Walk::Pair{};
       const auto target = [&](int row) {
         if (first_slot + row >= slots) return Walk::kNone;
-        if (!kTransposed || walk.phases() == 1) return first_slot + row;
+        if (!kSharesRows && (!kTransposed || walk.phases() == 1)) return first_slot + row;
         return walk.target(walk.position(first_slot + row), phase);
+      };
+      const auto pixel_at = [&](int slot) {
+        return kSharesRows ? walk.targets_before(slot) : slot;
       };
       // Eight lanes share a line of 128 bytes, so each asks for every eighth row's.
       for (int row = first_row + unit % 8 * kRowsAtOnce; has_residual && row < kPixels;
@@ -251,7 +268,7 @@ class Convolution {
 
       shared_.results_written.wait(tiles);
       if (has_moments && tiles == 0) {
-        const T* first = residual + int64_t{first_slot} * epilogue.residual_stride;
+        const T* first = residual + int64_t{pixel_at(first_slot)} * epilogue.residual_stride;
         const uint4 addend = has_residual && slots > 0 ? gpu::load_once<uint4>(first) : uint4{};
         moments.pivot = gpu::widen<T>(finish(shared_.results[0][unit], addend));
         sync_warpgroup();  // The residual may be the output.
@@ -287,7 +304,8 @@ class Convolution {
           if (has_moments && targets[i] >= 0) moments.add(units[i]);
         }
       }
-      moments.rows += min(kPixels, walk.slots() - first_slot);
+      moments.rows +=
+          pixel_at(first_slot + min(kPixels, walk.slots() - first_slot)) - pixel_at(first_slot);
       arrive_as_warp(shared_.results_read);
       ++tiles;
     });
@@ -327,6 +345,8 @@ class Convolution {
   const Parameters& p_;
   Shared& shared_;
   int first_channel_;
+  /// This thread's places in the ring of stages, and in that of panels.
+  Turn turn_, panel_;
 };
 
 template <class T, size_t kConfigIndex, bool kTransposed>
@@ -341,14 +361,15 @@ void launch_hopper(const Context& context, const ConvTask& task, const ConvPlan&
                    const ConvBuffers& buffers) {
   const Problem& problem = plan.problem;
   const auto& config = std::get<HopperConfig>(plan.config);
-  const Parameters parameters{{buffers.source, problem, plan.table, config.pixels},
-                              {buffers.weight.view(), kPanelColumns},
-                              buffers.epilogue(task),
-                              gpu::PerColumn(task.args.scale),
-                              gpu::PerColumn(task.args.shift),
-                              problem.target_channels(),
-                              ceil_div(problem.target_channels(), config.channels),
-                              ceil_div(problem.source_channels(), kPanelColumns)};
+  const Parameters parameters{
+      {buffers.source, Walk(problem, config.shares_rows), plan.table, config.panel_pixels()},
+      {buffers.weight.view(), kPanelColumns},
+      buffers.epilogue(task),
+      gpu::PerColumn(task.args.scale),
+      gpu::PerColumn(task.args.shift),
+      problem.target_channels(),
+      ceil_div(problem.target_channels(), config.channels),
+      ceil_div(problem.source_channels(), kPanelColumns)};
   const gpu::LaunchShape shape{dim3(plan.pixel_blocks * parameters.channel_tiles), kBlockThreads,
                                config.shared_bytes(), context.stream};
   dispatch_half(problem.dtype, [&]<class T>(T) {

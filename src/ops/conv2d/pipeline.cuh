@@ -56,8 +56,12 @@ struct Source {
   TapTable table;
   gpu::Prologue prologue;
 
-  Source(const AlignedImages& images, const Problem& problem, const TapTable& table, int panel_rows)
-      : Source(images, Walk(problem), table, panel_rows) {}
+  Source(const AlignedImages& images, const Walk& walk, const TapTable& table, int panel_rows)
+      : map(images.view(), {table.origin.y, walk.y.step, walk.y.positions.value()},
+            {table.origin.x, walk.x.step, walk.x.positions.value()}, panel_rows),
+        walk(walk),
+        table(table),
+        prologue(images.prologue()) {}
 
   /// The first pixel of a slot's window.
   __device__ Walk::Position window(int slot) const {
@@ -108,14 +112,6 @@ struct Source {
   __device__ gpu::UnitPrologue<T> own_prologue(int first_channel) const {
     return {prologue, first_channel + static_cast<int>(threadIdx.x % 8 * 8)};
   }
-
- private:
-  Source(const AlignedImages& images, const Walk& walk, const TapTable& table, int panel_rows)
-      : map(images.view(), {table.origin.y, walk.y.step, walk.y.positions.value()},
-            {table.origin.x, walk.x.step, walk.x.positions.value()}, panel_rows),
-        walk(walk),
-        table(table),
-        prologue(images.prologue()) {}
 };
 
 /// Ends the prologue's work on a stage. wgmma reads through another proxy than the one that wrote.

@@ -20,20 +20,36 @@ std::optional<TapTable> hopper_table(const Problem& problem, const DeviceFacts& 
   return TapTable::of(Walk(problem));
 }
 
-/// The cycles of an H100's multiprocessor for a product, or for loading its operands from L2.
-double product_cycles(int rows, int columns, int depth) {
-  return depth * std::max(rows * columns / 2048.0, (rows + columns) * 2 / 48.0);
+/// The table of the walk with gaps, if a row of taps can share a panel.
+std::optional<TapTable> halo_table(const Problem& problem) {
+  const Axis& x = problem.x;
+  const bool has_phases = problem.is_transposed() && problem.y.stride > 1;
+  const double most_slots = 1.0 * problem.images * std::max(problem.y.input, problem.y.output) *
+                            (std::max(x.input, x.output) + kHaloPixels);
+  if (x.kernel != kRowTaps || x.stride > 1 || x.dilation > kHaloPixels / (kRowTaps - 1) ||
+      has_phases || most_slots > INT_MAX / 2) {
+    return {};
+  }
+  return TapTable::of(Walk(problem, true));
+}
+
+/// The cycles of an H100's multiprocessor for a product of depth 1, or for loading from L2 the
+/// elements that it takes.
+double product_cycles(int rows, int columns, double loaded) {
+  return std::max(rows * columns / 2048.0, loaded * 2 / 48);
 }
 
 Rank rank(const ConvPlan& plan, const DeviceFacts& device) {
   const Problem& problem = plan.problem;
-  const int slots = Walk(problem).slots();
   if (const auto* config = std::get_if<HopperConfig>(&plan.config)) {
     const int waves =
         ceil_div(ceil_div(problem.target_channels(), config->channels), device.multiprocessors);
-    return {false, product_cycles(config->channels, config->pixels, 1) * waves *
-                       ceil_div(ceil_div(slots, config->pixels), plan.pixel_blocks)};
+    const int tiles = ceil_div(Walk(problem, config->shares_rows).slots(), config->pixels);
+    const double loaded = config->channels + 1.0 * config->panel_pixels() / config->panel_taps();
+    return {false, product_cycles(config->channels, config->pixels, loaded) * waves *
+                       ceil_div(tiles, plan.pixel_blocks)};
   }
+  const int slots = Walk(problem).slots();
   const int source_bytes = problem.source_channels() * size_of(problem.dtype);
   return {true, gpu::streamed_cost(std::get<GemmConfig>(plan.config), slots, source_bytes,
                                    problem.target_channels(), device)};
@@ -41,10 +57,14 @@ Rank rank(const ConvPlan& plan, const DeviceFacts& device) {
 
 Rank rank(const WeightGradPlan& plan, const DeviceFacts& device) {
   const GradSplit& split = plan.split;
-  const auto* config = std::get_if<HopperGradConfig>(&plan.config);
-  if (config == nullptr) {
-    const auto& portable = std::get<WeightGradConfig>(plan.config);
-    return {true, gpu::weight_grad_cost(portable, split.tiles(), device)};
+  if (const auto* portable = std::get_if<WeightGradConfig>(&plan.config)) {
+    return {true, gpu::weight_grad_cost(*portable, split.tiles(), device)};
+  }
+  int step_pixels = HaloGradConfig::kStepPixels;
+  double loaded = HaloGradConfig::kStageBytes / 2.0 / step_pixels;
+  if (const auto* config = std::get_if<HopperGradConfig>(&plan.config)) {
+    step_pixels = config->step_pixels;
+    loaded = split.tile_inputs + split.tile_outputs;
   }
   // Partial sums are written, and read again, at about 16 bytes a cycle.
   const double partials = static_cast<double>(split.partial_offset(split.blocks(), split.tiles())) /
@@ -52,9 +72,8 @@ Rank rank(const WeightGradPlan& plan, const DeviceFacts& device) {
   // A lone consumer leaves the tensor cores idle between its steps.
   const double waves =
       ceil_div(split.blocks(), device.multiprocessors) * (plan.consumers == 1 ? 1.1 : 1);
-  return {false, partials + waves * static_cast<double>(split.block_steps) *
-                                product_cycles(split.tile_inputs, split.tile_outputs,
-                                               config->step_pixels)};
+  return {false, partials + waves * static_cast<double>(split.block_steps) * step_pixels *
+                                product_cycles(split.tile_inputs, split.tile_outputs, loaded)};
 }
 
 /// Cuts the gradient into tiles, and leaves the blocks to be dealt.
@@ -67,6 +86,15 @@ GradSplit tiling(const Problem& problem, int tile_inputs, int tile_outputs, int 
           ceil_div(problem.taps() * tap_inputs, tile_inputs),
           ceil_div(problem.outputs, tile_outputs),
           std::max(1, ceil_div(problem.output_pixels(), step_pixels))};
+}
+
+GradSplit halo_tiling(const Problem& problem) {
+  return {problem.taps() * 64,
+          64,
+          64,
+          ceil_div(problem.inputs, 64),
+          ceil_div(problem.outputs, 64),
+          ceil_div(Walk(problem, true).slots(), HaloGradConfig::kStepPixels)};
 }
 
 /// Each tile has blocks of its own. All tiles then pass the same pixels together, and share L2.
@@ -112,7 +140,8 @@ std::ostream& operator<<(std::ostream& out, const Problem& problem) {
 std::ostream& operator<<(std::ostream& out, const ConvPlan& plan) {
   const auto* config = std::get_if<HopperConfig>(&plan.config);
   if (config == nullptr) return out << std::get<GemmConfig>(plan.config);
-  return out << "hopper " << config->channels << 'x' << config->pixels;
+  return out << "hopper " << config->channels << 'x' << config->pixels
+             << (config->shares_rows ? " with a halo" : "");
 }
 
 std::ostream& operator<<(std::ostream& out, const WeightGradPlan& plan) {
@@ -131,12 +160,14 @@ std::vector<ConvPlan> candidate_conv_plans(const Problem& problem, const DeviceF
       plans.push_back({seen, config});
     }
   }
-  const auto table = hopper_table(seen, device, portable);
-  if (!table) return plans;
+  const auto plain = hopper_table(seen, device, portable);
+  if (!plain) return plans;
   for (const HopperConfig& config : kHopperConfigs) {
+    const auto table = config.shares_rows ? halo_table(seen) : plain;
+    if (!table) continue;
     const int channel_tiles = ceil_div(seen.target_channels(), config.channels);
     const int blocks = std::clamp(device.multiprocessors / channel_tiles, 1,
-                                  ceil_div(Walk(seen).slots(), config.pixels));
+                                  ceil_div(Walk(seen, config.shares_rows).slots(), config.pixels));
     plans.push_back({seen, config, blocks, *table});
   }
   return plans;
@@ -156,18 +187,24 @@ std::vector<WeightGradPlan> candidate_weight_grad_plans(const Problem& problem,
   }
   const auto table = hopper_table(seen, device, portable);
   if (!table) return plans;
+  const auto add_splits = [&](const WeightGradPlan& plan) {
+    plans.emplace_back(plan).split = split_by_tile(plan.split, device.multiprocessors);
+    if (stays_in_l2(seen)) {
+      plans.emplace_back(plan).split = split_evenly(plan.split, device.multiprocessors);
+    }
+  };
   for (const HopperGradConfig& config : kHopperGradConfigs) {
     for (int consumers = 1; consumers <= HopperGradConfig::kMaxConsumers; ++consumers) {
       const GradSplit tiles =
           tiling(seen, consumers * config.panels * 64, config.outputs, 64, config.step_pixels);
       const int stages = std::min(kMaxStages, (device.shared_bytes_per_block - kHopperSpareBytes) /
                                                   config.stage_bytes(consumers));
-      for (const auto split : {split_by_tile, split_evenly}) {
-        if (split == split_evenly && !stays_in_l2(seen)) continue;
-        plans.push_back(
-            {seen, config, split(tiles, device.multiprocessors), consumers, stages, *table});
-      }
+      add_splits({seen, config, tiles, consumers, stages, *table});
     }
+  }
+  if (const auto halo = halo_table(seen); halo && seen.y.kernel == kRowTaps) {
+    add_splits(
+        {seen, HaloGradConfig{}, halo_tiling(seen), kRowTaps, HaloGradConfig::kStages, *halo});
   }
   return plans;
 }

@@ -17,14 +17,24 @@ inline constexpr int kMaxStages = 8;
 /// The shared memory that is kept for barriers, and for aligning the stages.
 inline constexpr int kHopperSpareBytes = 2048;
 
+/// A row of this many taps can share a panel of pixels, which is longer by a halo. See Walk.
+inline constexpr int kRowTaps = 3, kHaloPixels = 8;
+
 /// The tile of one compiled sm_90 kernel for the forward pass and the input gradient.
 struct HopperConfig {
   int channels, pixels, stages;
+  bool shares_rows = false;
 
   auto operator<=>(const HopperConfig&) const = default;
 
+  constexpr int panel_taps() const { return shares_rows ? kRowTaps : 1; }
+  constexpr int panel_pixels() const { return pixels + (shares_rows ? kHaloPixels : 0); }
+  /// So many that a panel is free once the stage that it is loaded with is.
+  constexpr int panels() const { return ceil_div(stages - 1, panel_taps()) + 1; }
+
   constexpr int shared_bytes() const {
-    return stages * (channels + pixels) * 128 + channels * pixels * 2 + kHopperSpareBytes;
+    return (stages * channels + panels() * panel_pixels()) * 128 + channels * pixels * 2 +
+           kHopperSpareBytes;
   }
 };
 
@@ -32,6 +42,8 @@ inline constexpr auto kHopperConfigs = std::to_array<HopperConfig>({
     {128, 192, 4},
     {128, 128, 6},
     {64, 256, 4},
+    {128, 192, 6, true},
+    {64, 256, 7, true},
 });
 
 struct ConvPlan {
@@ -68,6 +80,14 @@ inline constexpr auto kHopperGradConfigs = std::to_array<HopperGradConfig>({
     {2, 64, 64},
 });
 
+/// The sm_90 kernel for the weight gradient of a 3x3 layer whose rows of taps share their panels.
+/// A tile is all taps of 64 inputs and 64 outputs.
+struct HaloGradConfig {
+  static constexpr int kStepPixels = 64, kStages = 6;
+  static constexpr int kStageBytes = (kRowTaps * (kStepPixels + kHaloPixels) + kStepPixels) * 128;
+  static constexpr int kSharedBytes = kStages * kStageBytes + kHopperSpareBytes;
+};
+
 /// The sparse convolution's portable products that are also compiled for this one.
 constexpr bool serves_dense(const gpu::GemmConfig& config) {
   return config.kernel == gpu::GemmConfig::Kernel::kStreamed && config.step_weight_bytes() <= 8192;
@@ -82,7 +102,7 @@ constexpr bool serves_dense(const gpu::WeightGradConfig& config) {
 /// tile that it meets, it writes a tile of partial sums, [output][input].
 struct GradSplit {
   int tile_inputs, tile_outputs;
-  /// One tap's inputs, rounded up.
+  /// The inputs of one tap that stand side by side. If it has more, they follow the last tap's.
   int tap_inputs;
   int input_tiles, output_tiles;
   /// A tile's steps, and the room that it has in the line.
@@ -118,7 +138,7 @@ struct GradSplit {
 
 struct WeightGradPlan {
   Problem problem;
-  std::variant<gpu::WeightGradConfig, HopperGradConfig> config;
+  std::variant<gpu::WeightGradConfig, HopperGradConfig, HaloGradConfig> config;
   GradSplit split;
   /// For sm_90.
   int consumers = 0, stages = 0;

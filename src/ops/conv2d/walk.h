@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <climits>
+#include <cstdlib>
 
 #include "core/divisor.h"
 #include "ops/conv2d/problem.h"
@@ -12,6 +14,10 @@ namespace hotlayers::conv {
 /// The input gradient of a strided convolution falls into *phases*: targets that lie a stride apart
 /// use the same few taps, and see the source with a stride of 1. Other passes have one phase. A
 /// *slot* is one position of the window in one phase, counted over all lines of all images.
+///
+/// With a stride of 1, neighbouring taps see the same pixels from neighbouring slots, so one copy
+/// can serve a row of taps. For that, each line ends in a *gap* of slots that have no target, and
+/// whose sources are the padding between two lines.
 class Walk {
  public:
   static constexpr int kNone = -1;
@@ -42,6 +48,14 @@ class Walk {
       if (phases == 1) return distance;
       return distance % phases == 0 ? distance / phases : kUnused;
     }
+
+    /// The slots that a gap needs. One line's padding also serves the end of the line before.
+    int gap() const {
+      const int far = offset(0, kernel.value() - 1);
+      const int first = std::min(first_tap, far);
+      const int span = std::abs(far - first_tap);
+      return std::clamp(std::max(span + first, sources - first - targets), 0, span);
+    }
   };
 
   struct Pair {
@@ -54,17 +68,27 @@ class Walk {
 
   int images;
   Line y, x;
+  int gap;
 
-  explicit Walk(const Problem& problem)
+  explicit Walk(const Problem& problem, bool has_gaps = false)
       : images(problem.images),
         y(problem.y, problem.is_transposed()),
-        x(problem.x, problem.is_transposed()) {}
+        x(problem.x, problem.is_transposed()),
+        gap(has_gaps ? x.gap() : 0) {
+    if (has_gaps) x.positions = Divisor(x.targets + gap);
+  }
 
   HOTLAYERS_HOST_DEVICE int taps() const { return y.kernel.value() * x.kernel.value(); }
   HOTLAYERS_HOST_DEVICE int phases() const { return y.phases * x.phases; }
-  /// The slots of one phase.
+  /// The slots of one phase, up to the last line's gap.
   HOTLAYERS_HOST_DEVICE int slots() const {
-    return images * y.positions.value() * x.positions.value();
+    return images * y.positions.value() * x.positions.value() - gap;
+  }
+
+  /// How many of the slots before this one have a target, where there is one phase.
+  HOTLAYERS_HOST_DEVICE int targets_before(int slot) const {
+    const auto [line, column] = x.positions.divide(slot);
+    return line * x.targets + std::min(column, x.targets);
   }
 
   HOTLAYERS_HOST_DEVICE Pair phase(int index) const { return {index / x.phases, index % x.phases}; }
@@ -90,7 +114,7 @@ class Walk {
                  x.sources);
   }
 
-  /// Gives kNone for the slots that round a phase up.
+  /// Gives kNone for gaps, and for the slots that round a phase up.
   HOTLAYERS_HOST_DEVICE int target(Position at, Pair phase) const {
     return pixel(at.image, at.y * y.phases + phase.y, y.targets, at.x * x.phases + phase.x,
                  x.targets);

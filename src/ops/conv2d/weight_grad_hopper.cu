@@ -149,7 +149,7 @@ void launch_hopper(const Context& context, const WeightGradPlan& plan,
                    const WeightGradBuffers& buffers) {
   const Problem& problem = plan.problem;
   const auto& config = std::get<HopperGradConfig>(plan.config);
-  const Parameters parameters{{buffers.input, problem, plan.table, config.step_pixels},
+  const Parameters parameters{{buffers.input, Walk(problem), plan.table, config.step_pixels},
                               {buffers.output_grad.as_matrix(), config.step_pixels},
                               plan.split,
                               static_cast<float*>(buffers.partials),

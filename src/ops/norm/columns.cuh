@@ -1,6 +1,7 @@
 #pragma once
 
 #include "gpu/async_copy.cuh"
+#include "gpu/runtime.cuh"
 #include "gpu/types.cuh"
 #include "ops/norm/tuning.h"
 
@@ -18,11 +19,14 @@ __device__ void with_type(DType dtype, const Body& body) {
 
 /// One thread's columns of any row. Types are chosen at run time, once for all of these columns,
 /// so that one kernel serves every mixture of them.
+///
+/// A vector width of 1 is for rows that are not aligned. A *group* of up to a warp then has
+/// neighbouring columns. It copies the aligned units of 16 bytes that cover them, and its threads
+/// pick their own elements out of shared memory.
 template <int kVectorWidth, int kCount>
 class Columns {
   static constexpr int kVectors = kCount / kVectorWidth;
-  /// cp.async cannot move less than 4 bytes, so unaligned rows are only prefetched into L2.
-  static constexpr bool kStaged = kVectorWidth > 1;
+  static constexpr bool kAligned = kVectorWidth > 1;
 
   template <class T>
   using Vector = gpu::Vector<T, kVectorWidth>;
@@ -34,8 +38,8 @@ class Columns {
 
   __device__ explicit Columns(const Task& task)
       : width_(static_cast<int>(task.width)),
-        stride_(blockDim.x * kVectorWidth),
-        first_(blockIdx.x * stride_ * kVectors + threadIdx.x * kVectorWidth) {}
+        stride_(kAligned ? blockDim.x * kVectorWidth : min(blockDim.x, gpu::kWarpSize)),
+        first_((blockIdx.x * blockDim.x + threadIdx.x - lane()) * kCount + lane() * kVectorWidth) {}
 
   __device__ bool has(int i) const { return at(i / kVectorWidth * kVectorWidth) < width_; }
   __device__ bool has_first_column() const { return first_ == 0; }
@@ -43,7 +47,7 @@ class Columns {
   /// Starts copying a row into the thread's own part of a stage, and moves `stage` past it. What
   /// does not exist reads as zeros.
   __device__ void request(const Rows& rows, int64_t row, bool exists, std::byte*& stage) const {
-    if constexpr (kStaged) {
+    if constexpr (kAligned) {
       const auto copy = [&]<class T>(T) {
         const T* from = start<T>(rows, row);
 #pragma unroll
@@ -58,22 +62,27 @@ class Columns {
         if (rows.dtype == DType::kFloat32) return copy(float{});
       }
       copy(uint16_t{});
-    } else if (const int column = (blockIdx.x * blockDim.x + threadIdx.x) * kCount;
-               exists && column < width_) {
-      const int bytes = rows.dtype == DType::kFloat32 ? 4 : 2;
-      gpu::prefetch_l2(static_cast<std::byte*>(rows.data) + rows.offset(row, column) * bytes);
+    } else if (rows.column_stride == 1) {
+      with_size(rows.dtype, [&]<class T>(T) { request_units(start<T>(rows, row), exists, stage); });
     }
   }
 
   /// Reads what `request` has copied, given the same arguments.
   __device__ Values read(const Rows& rows, int64_t row, bool exists, std::byte*& stage) const {
-    if constexpr (!kStaged) return load(rows, row, exists);
+    if (column_stride(rows) != 1) return load(rows, row, exists);
     Values values;
     with_row_type(rows.dtype, [&]<class T>(T) {
+      if constexpr (kAligned) {
 #pragma unroll
-      for (int vector = 0; vector < kVectors;
-           ++vector, stage += block_threads() * sizeof(Vector<T>)) {
-        widen(reinterpret_cast<const Vector<T>*>(stage)[block_thread()], values, vector);
+        for (int vector = 0; vector < kVectors;
+             ++vector, stage += block_threads() * sizeof(Vector<T>)) {
+          widen(reinterpret_cast<const Vector<T>*>(stage)[block_thread()], values, vector);
+        }
+      } else {
+        const int skipped = misalignment(start<T>(rows, row) - lane());
+        const T* from = reinterpret_cast<const T*>(take_units<T>(stage) + skipped) + lane();
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) values[i] = static_cast<float>(from[i * stride_]);
       }
     });
     return values;
@@ -187,10 +196,42 @@ class Columns {
     dtype == DType::kFloat16 ? body(__half{}) : body(__nv_bfloat16{});
   }
 
+  /// The thread's place in its group. In aligned rows, that is all threads of the block's row.
+  __device__ static int lane() { return kAligned ? threadIdx.x : threadIdx.x % gpu::kWarpSize; }
+
+  __device__ static int misalignment(const void* address) {
+    return static_cast<int>(reinterpret_cast<uintptr_t>(address) % 16);
+  }
+
+  /// The group's part of a stage, which has room for one unit more than its columns fill.
+  template <class T>
+  __device__ std::byte* take_units(std::byte*& stage) const {
+    const int bytes = stride_ * kCount * sizeof(T) + 16, shift = __ffs(stride_) - 1;
+    std::byte* own = stage + (block_thread() >> shift) * bytes;
+    stage += (block_threads() >> shift) * bytes;
+    return own;
+  }
+
+  /// The first unit may begin before the row, but the last one is cut where the row ends.
+  template <class T>
+  __device__ void request_units(const T* own, bool exists, std::byte*& stage) const {
+    constexpr int kUnits = kCount * sizeof(T) / 16;
+    const int skipped = misalignment(own - lane());
+    const auto* from = reinterpret_cast<const std::byte*>(own - lane()) - skipped;
+    const int columns = exists ? width_ - (first_ - lane()) : 0;
+    const int bytes = columns > 0 ? skipped + columns * static_cast<int>(sizeof(T)) : 0;
+    const uint32_t to = gpu::shared_address(take_units<T>(stage));
+#pragma unroll
+    for (int i = 0; i <= kUnits; ++i) {
+      const int at = (i * stride_ + lane()) * 16;
+      if (i < kUnits || lane() == 0) gpu::copy_part_async(to + at, from + at, bytes - at);
+    }
+  }
+
   __device__ int at(int i) const { return first_ + i / kVectorWidth * stride_ + i % kVectorWidth; }
 
   __device__ static auto column_stride(const Rows& rows) {
-    if constexpr (kStaged) {
+    if constexpr (kAligned) {
       return 1;
     } else {
       return rows.column_stride;

@@ -7,8 +7,8 @@
 #include "ops/norm/standardize.cuh"
 
 // A thread keeps the same columns for all its rows, so the parameters and their gradients stay in
-// its registers. It copies later rows into shared memory meanwhile, and reads back only what it
-// copied itself, so the copies need no barrier.
+// its registers. It copies later rows into shared memory meanwhile, and reads back only what its
+// own warp copied, so the copies need no barrier across the block.
 
 namespace hotlayers::norms {
 
@@ -34,8 +34,9 @@ class RowLoop {
 #pragma unroll 1
     for (int64_t first = blockIdx.y * blockDim.y; first < rows_; first += step()) {
       config_.stages > 2 ? gpu::wait_for_copies<2>() : gpu::wait_for_copies<1>();
+      __syncwarp();
       work(first + threadIdx.y, first + threadIdx.y < rows_, at(stage));
-      asm volatile("" ::: "memory");  // The reads of the stage come before its next copies.
+      __syncwarp();  // The reads of the stage come before its next copies.
       refill(first + config_.stages * step(), stage, request);
       if (++stage == config_.stages) stage = 0;
     }

@@ -11,6 +11,8 @@
 namespace hotlayers::norms {
 namespace {
 
+constexpr int kMostMatrices = 3;
+
 using List = std::initializer_list<const Rows*>;
 
 Problem describe(const Task& task, bool backward, List read, List written, List parameters) {
@@ -73,8 +75,7 @@ Shape choose_shape(const Problem& problem, bool has_clusters) {
   const auto rules = problem.backward ? std::span<const Rule>(kBackwardRules) : kForwardRules;
   Shape shape = std::ranges::lower_bound(rules, problem.width, {}, &Rule::width)->shape;
   if (problem.width > 8192 && !has_clusters) shape.threads = kMaxThreads;
-  if (problem.vector_width == 1)
-    return {kUsualColumns, shape.threads, std::max(shape.stages, 2), 512};
+  if (problem.vector_width == 1) return {kUsualColumns, shape.threads, 3, 512};
 
   const int64_t elements = problem.rows * problem.width;
   if (!problem.backward) {
@@ -143,7 +144,10 @@ std::optional<Config> resident_config(const Problem& problem, const Shape& shape
   // At its end the backward pass adds up its threads' sums in the same memory.
   const int elements = config.threads * config.columns;
   config.stages = shape.stages;
-  config.stage_bytes = problem.vector_width == 1 ? 0 : elements * problem.read_bytes;
+  config.stage_bytes = elements * problem.read_bytes;
+  if (problem.vector_width == 1) {  // Each group has a spare unit for each matrix.
+    config.stage_bytes += config.threads / std::min(config.row_threads, 32) * 16 * kMostMatrices;
+  }
   config.shared_bytes =
       std::max(config.stages * config.stage_bytes, problem.backward ? elements * 4 : 0);
   constexpr int kStaticBytes = 1024;
