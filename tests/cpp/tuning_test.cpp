@@ -189,6 +189,18 @@ TEST(Tuning, FoldsAProjectionWhereTheWeightsFitAndTheStepsRepayIt) {
   EXPECT_FALSE(choice(DType::kFloat64, 128, 64, 16));
 }
 
+TEST(Tuning, CountsTheBytesOfAStepwiseLoopsCells) {
+  using namespace lstm_detail;
+  const auto is_stepwise = [](Pass pass, int batch, int units) {
+    const Problem problem = lstm_problem(DType::kFloat32, batch, units, 1);
+    return lstm_detail::choose_config(problem, pass, {kH100, true}).scope == Scope::kStepwise;
+  };
+  EXPECT_FALSE(is_stepwise(Pass::kForward, 512, 512));
+  EXPECT_TRUE(is_stepwise(Pass::kForward, 256, 1024));
+  EXPECT_TRUE(is_stepwise(Pass::kBackward, 512, 512));
+  EXPECT_TRUE(is_stepwise(Pass::kBackward, 512, 384));
+}
+
 TEST(Tuning, OverlapsLayersThatRunOneWayAndLeaveRoom) {
   using namespace lstm_detail;
   const auto overlap = [](Pass pass, int steps, int batch, int directions, bool reverse = false) {

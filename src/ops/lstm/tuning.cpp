@@ -89,7 +89,9 @@ double estimate_stepwise(const Problem& problem, Pass pass, const Target& target
       1.0 * problem.directions * (problem.projects ? kGates + 1 : kGates) * problem.units;
   const auto rows = static_cast<double>(problem.rows());
   const double cells = rows * problem.directions * problem.units / target.device.multiprocessors;
-  const double device = kSmallProduct * problem.steps + 2.2 * cells +
+  // A cell's gates and output pass through device memory, so a wider type takes longer.
+  const double cell = 1 + 0.6 * size_of(problem.dtype);
+  const double device = kSmallProduct * problem.steps + cell * cells +
                         estimate_products(weights * problem.outputs * rows, problem, target);
   const double launches = (problem.projects ? 2 : 1) * kLaunchPair * problem.steps;
   return std::max(launches, device * (pass == Pass::kForward ? 1 : 1.3));
