@@ -66,13 +66,14 @@ void FoldedProjection::begin_forward(const Context& context, const Recurrence& l
 void FoldedProjection::begin_backward(const Context& context, const Recurrence& layer) const {
   const int units = layer.padded_units();
   const int outputs = layer.padded_outputs();
-  multiply(context, layer, projection_of(layer).transposed(),
-           {layer.weights, outputs, layer.padded_gates()}, {weights_, units, layer.padded_gates()});
+  const GemmOperand unprojection{layer.projection, units, outputs};
+  multiply(context, layer, unprojection, {layer.weights, outputs, layer.padded_gates()},
+           {weights_, units, layer.padded_gates()});
 
   // Until the loop has ended, `unprojected` holds the gradient of the plain layer's outputs.
   for_each(context, layer.dtype, CollectOutputGrads{{layer, layer.projected_grads}});
   multiply(context, layer, by_direction(layer, layer.projected_grads, outputs),
-           projection_of(layer), by_direction(layer, layer.unprojected, units));
+           unprojection.transposed(), by_direction(layer, layer.unprojected, units));
 }
 
 void FoldedProjection::finish(const Context& context, const Recurrence& layer) const {

@@ -11,10 +11,6 @@
 namespace hotlayers::lstm_detail {
 namespace {
 
-Buffer buffer_of(const Problem& problem, const ConstTensorView& view) {
-  return {const_cast<void*>(view.data), view.dtype != problem.dtype};
-}
-
 /// Matrix `index` of a stack of equal ones.
 Transfer stacked(const Problem& problem, Buffer stack, int index, Transfer transfer) {
   const DType dtype = stack.wide ? accumulator_type(problem.dtype) : problem.dtype;
@@ -35,7 +31,7 @@ Axis recurrent_gates(const Problem& problem, int64_t stride) {
 using GateAxis = Axis (*)(const Problem&, int64_t);
 
 Transfer input_weights(const Problem& problem, int layer, const ConstTensorView& view) {
-  return {.theirs = buffer_of(problem, view),
+  return {.theirs = Buffer::of(problem, view),
           .rows = input_gates(problem, view.strides[0]),
           .columns = layer == 0
                          ? Axis::padded(problem.inputs, view.strides[1])
@@ -43,25 +39,27 @@ Transfer input_weights(const Problem& problem, int layer, const ConstTensorView&
 }
 
 Transfer recurrent_weights(const Problem& problem, const ConstTensorView& view) {
-  return {.theirs = buffer_of(problem, view),
+  return {.theirs = Buffer::of(problem, view),
           .rows = recurrent_gates(problem, view.strides[0]),
           .columns = Axis::padded(problem.outputs, view.strides[1])};
 }
 
 Transfer projection_weights(const Problem& problem, const ConstTensorView& view) {
-  return {.theirs = buffer_of(problem, view),
+  return {.theirs = Buffer::of(problem, view),
           .rows = Axis::padded(problem.outputs, view.strides[0]),
           .columns = Axis::padded(problem.units, view.strides[1])};
 }
 
 Transfer bias_row(const Problem& problem, const std::optional<ConstTensorView>& view,
                   GateAxis gates) {
-  return {.theirs = view ? buffer_of(problem, *view) : Buffer{},
+  return {.theirs = view ? Buffer::of(problem, *view) : Buffer{},
           .rows = Axis::plain(1, 0),
           .columns = gates(problem, view ? view->strides[0] : 0)};
 }
 
-Transfer transposed(const Transfer& transfer) {
+/// The backward pass takes a step's weights transposed, so that its products read along their rows.
+Transfer oriented(Pass pass, const Transfer& transfer) {
+  if (pass == Pass::kForward) return transfer;
   return {.theirs = transfer.theirs, .rows = transfer.columns, .columns = transfer.rows};
 }
 
@@ -128,7 +126,7 @@ Transfer PackedStates::transfer(const std::optional<ConstTensorView>& state) con
   const ConstTensorView view =
       state.value_or(ConstTensorView(nullptr, problem_.dtype, {}, problem_.state_shape(width_)));
   return {{data_, true},
-          buffer_of(problem_, view),
+          Buffer::of(problem_, view),
           Axis::leading(view),
           Axis::padded(width_, view.strides[2])};
 }
@@ -170,12 +168,11 @@ void PackedWeights::pack(Transfers& transfers, const Problem& problem, Pass pass
       transfers.add(stacked(problem, stack, skip + direction, transfer));
     };
     add({input}, input_weights(problem, layer, weights.input));
-    if (weights.projection) add({projection}, projection_weights(problem, *weights.projection));
-    if (pass == Pass::kBackward) {
-      add({recurrent}, transposed(recurrent_weights(problem, weights.recurrent)));
-      continue;
+    add({recurrent}, oriented(pass, recurrent_weights(problem, weights.recurrent)));
+    if (weights.projection) {
+      add({projection}, oriented(pass, projection_weights(problem, *weights.projection)));
     }
-    add({recurrent}, recurrent_weights(problem, weights.recurrent));
+    if (pass == Pass::kBackward) continue;
     add({biases, true}, bias_row(problem, weights.input_bias, input_gates));
     add({biases, true}, bias_row(problem, weights.recurrent_bias, recurrent_gates),
         problem.directions);
@@ -205,7 +202,7 @@ void PackedWeightGrads::unpack(Transfers& transfers, const Problem& problem, int
     for (const auto& [view, gates] :
          {std::pair(grads.input_bias, &input_gates), {grads.recurrent_bias, &recurrent_gates}}) {
       if (!view) continue;
-      add(bias, {.theirs = buffer_of(problem, *view),
+      add(bias, {.theirs = Buffer::of(problem, *view),
                  .rows = gates(problem, view->strides[0]),
                  .columns = Axis::padded(1, 0),
                  .row_stride = width});

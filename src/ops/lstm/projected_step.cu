@@ -1,7 +1,7 @@
-// A forward step of a projected layer whose weights do not stay on the chip. Each of its two
-// products is one kernel, which also finishes what it has multiplied. A block takes 16 units of a
-// few tiles of sequences. Its warps share out the depth, load both operands from L2 straight into
-// their fragments, and add up their sums in shared memory.
+// The steps of a projected layer whose weights do not stay on the chip. Each product here is one
+// kernel, which also finishes what it has multiplied. A block takes 16 units of a few tiles of
+// sequences. Its warps share out the depth, load both operands from L2 straight into their
+// fragments, and add up their sums in shared memory.
 
 #include "gpu/mma.cuh"
 #include "gpu/runtime.cuh"
@@ -22,12 +22,12 @@ struct Recur : LstmStep<1> {
   __device__ const void* operand() const { return buffers.operand; }
 
   template <class T>
-  __device__ void take(const Place& place, const gpu::Vector<float, kRows>& sums) const {
-    finish<GpuNumerics<T>>(place, {{{sums[0], sums[1], sums[2], sums[3]}}});
+  __device__ void take(const Item<1>& item, const gpu::Vector<float, kRows>& sums) const {
+    finish<GpuNumerics<T>>(item, {{{sums[0], sums[1], sums[2], sums[3]}}});
   }
 };
 
-struct Project : StepItems<1> {
+struct Project : Step {
   static constexpr int kRows = 1, kTiles = 2;
 
   HOTLAYERS_HOST_DEVICE int width() const { return layer.padded_outputs(); }
@@ -36,8 +36,23 @@ struct Project : StepItems<1> {
   __device__ const void* operand() const { return buffers.projection_operand; }
 
   template <class T>
-  __device__ void take(const Place& place, const gpu::Vector<float, kRows>& sums) const {
-    emit<T>(place, Vector<float>{sums[0]});
+  __device__ void take(const Item<1>& item, const gpu::Vector<float, kRows>& sums) const {
+    emit<T>(item, AlignedVector<float, 1>{sums[0]});
+  }
+};
+
+/// The output's gradient goes back through the projection, and then through the cells.
+struct Unproject : LstmGradStep<1> {
+  static constexpr int kRows = 1, kTiles = 4;
+
+  HOTLAYERS_HOST_DEVICE int width() const { return layer.padded_units(); }
+  __device__ int depth() const { return layer.padded_outputs(); }
+  __device__ const void* weights() const { return layer.projection; }
+  __device__ const void* operand() const { return buffers.projection_operand; }
+
+  template <class T>
+  __device__ void take(const Item<1>& item, const gpu::Vector<float, kRows>& sums) const {
+    finish<GpuNumerics<T>>(item, AlignedVector<float, 1>{sums[0]});
   }
 };
 
@@ -106,29 +121,34 @@ __global__ void __launch_bounds__(kProductThreads, 1)
     for (int i = 0; i < kProductWarps * kRows; ++i) {
       sums[i % kRows] += partial[i / kRows][column][unit][i % kRows];
     }
-    work.template take<T>(
-        work.place_at(direction, first_sequence + column, first_unit + unit, work.width()), sums);
+    work.template take<T>(work.template item_from<1>(direction, first_sequence + column,
+                                                     first_unit + unit, work.width()),
+                          sums);
   }
 }
 
-template <class Math, class Work>
+template <class Work>
 void launch(const Context& context, const Work& work) {
   const dim3 grid(ceil_div(work.width(), kWarpUnits),
                   ceil_div(work.sequences, Work::kTiles * kMaxColumns), work.layer.directions);
   const gpu::LaunchShape shape{grid, kProductThreads, sizeof(PartialSums<Work>), context.stream};
-  gpu::launch(multiply_and_finish<Math, Work>,
-              shape.with_dependent_launch(gpu::supports_dependent_launch(context)), work);
+  gpu::dispatch_math(work.layer.dtype, context.allow_tf32, [&]<class Math>(Math) {
+    if constexpr (!std::is_same_v<Math, gpu::Float64Math>) {
+      gpu::launch(multiply_and_finish<Math, Work>,
+                  shape.with_dependent_launch(gpu::supports_dependent_launch(context)), work);
+    }
+  });
 }
 
 }  // namespace
 
 void projected_step(const Context& context, const Step& step) {
-  gpu::dispatch_math(step.layer.dtype, context.allow_tf32, [&]<class Math>(Math) {
-    if constexpr (!std::is_same_v<Math, gpu::Float64Math>) {
-      launch<Math>(context, Recur{step});
-      launch<Math>(context, Project{step});
-    }
-  });
+  launch(context, Recur{step});
+  launch(context, Project{step});
+}
+
+void projected_grad_step(const Context& context, const Step& step) {
+  launch(context, Unproject{step});
 }
 
 }  // namespace hotlayers::lstm_detail

@@ -54,7 +54,7 @@ struct Recurrence : Problem {
   Lengths lengths;
   /// [D][units][4][outputs], which the backward pass has transposed.
   void* weights = nullptr;
-  /// [D][outputs][units]
+  /// [D][outputs][units], which it has transposed too.
   void* projection = nullptr;
   /// Wide [2][D][units][4].
   void* biases = nullptr;

@@ -19,40 +19,48 @@ struct StepBuffers {
   void* projection_sums;
 };
 
+/// An item of a step's work: `kWidth` units of one sequence.
+template <int kWidth>
+struct Item {
+  int direction, sequence, unit, position;
+  bool active;
+  int64_t state_index, row_index;
+};
+
+/// An item's part of a buffer of [D][B][width].
+template <class T, int kWidth>
+HOTLAYERS_HOST_DEVICE AlignedVector<T, kWidth>& in_states(void* buffer, const Item<kWidth>& item) {
+  return AlignedVector<T, kWidth>::at(buffer, item.state_index);
+}
+
+/// An item's part of a buffer of [rows][D][width].
+template <class T, int kWidth>
+HOTLAYERS_HOST_DEVICE AlignedVector<T, kWidth>& in_rows(void* buffer, const Item<kWidth>& item) {
+  return AlignedVector<T, kWidth>::at(buffer, item.row_index);
+}
+
+/// What the work of a step has in common.
 struct Step {
   Recurrence layer;
   StepBuffers buffers;
   int step;
   /// Those that have a row at this step.
   int sequences = layer.sequences_at(step);
-};
 
-/// What the work of a step has in common. An item is `kWidth` units of one sequence.
-template <int kWidth>
-struct StepItems : Step {
-  template <class T>
-  using Vector = AlignedVector<T, kWidth>;
+  int64_t elements(int width) const { return int64_t{layer.directions} * sequences * width; }
 
-  struct Place {
-    int direction, sequence, unit, position;
-    bool active;
-    /// Its index into buffers of [D][B][width], and of [rows][D][width].
-    int64_t in_states, in_rows;
-  };
-
-  int64_t vectors(int width) const {
-    return int64_t{layer.directions} * sequences * width / kWidth;
-  }
-
-  HOTLAYERS_HOST_DEVICE Place place_of(int64_t vector, int width) const {
-    const auto state = static_cast<int>(vector * kWidth / width);
+  template <int kWidth>
+  HOTLAYERS_HOST_DEVICE Item<kWidth> item_of(int64_t index, int width) const {
+    const auto state = static_cast<int>(index * kWidth / width);
     const int direction = state < sequences ? 0 : 1;
     const int sequence = state - direction * sequences;
-    const auto unit = static_cast<int>(vector * kWidth - int64_t{state} * width);
-    return place_at(direction, sequence, unit, width);
+    const auto unit = static_cast<int>(index * kWidth - int64_t{state} * width);
+    return item_from<kWidth>(direction, sequence, unit, width);
   }
 
-  HOTLAYERS_HOST_DEVICE Place place_at(int direction, int sequence, int unit, int width) const {
+  template <int kWidth>
+  HOTLAYERS_HOST_DEVICE Item<kWidth> item_from(int direction, int sequence, int unit,
+                                               int width) const {
     const int length = layer.length_of(sequence);
     const int position = layer.position_of(layer.time_of(step, length, direction));
     return {direction,
@@ -65,67 +73,63 @@ struct StepItems : Step {
   }
 
   /// Makes `hidden` the output, the state, and the next step's operand.
-  template <class T, class Real>
-  HOTLAYERS_HOST_DEVICE void emit(const Place& place, Vector<Real> hidden) const {
+  template <class T, class Real, int kWidth>
+  HOTLAYERS_HOST_DEVICE void emit(const Item<kWidth>& item,
+                                  AlignedVector<Real, kWidth> hidden) const {
     // A zero weight times an infinite input would leave NaN in the padding.
     for (int i = 0; i < kWidth; ++i) {
-      hidden[i] = place.active && place.unit + i < layer.outputs ? hidden[i] : 0;
+      hidden[i] = item.active && item.unit + i < layer.outputs ? hidden[i] : 0;
     }
-    if (place.active) Vector<Real>::at(layer.hidden_states, place.in_states) = hidden;
-    const Vector<T> rounded = hidden.template as<T>();
-    Vector<T>::at(buffers.operand, place.in_states) = rounded;
+    if (item.active) in_states<Real>(layer.hidden_states, item) = hidden;
+    const auto rounded = hidden.template as<T>();
+    in_states<T>(buffers.operand, item) = rounded;
     for (int i = 0; i < kWidth; ++i) {
-      if (place.unit + i >= layer.sequences.units) break;
-      layer.sequences.at<T>(place.position, place.sequence, place.direction, place.unit + i) =
+      if (item.unit + i >= layer.sequences.units) break;
+      layer.sequences.at<T>(item.position, item.sequence, item.direction, item.unit + i) =
           rounded[i];
     }
   }
 
   /// The whole gradient of the hidden state: the part from later steps, and the output's.
-  template <class T, class Real>
-  HOTLAYERS_HOST_DEVICE Vector<Real> collect(const Place& place) const {
-    if (!place.active) return {};
-    Vector<Real> total = Vector<Real>::at(layer.hidden_states, place.in_states);
+  template <class T, class Real, int kWidth>
+  HOTLAYERS_HOST_DEVICE AlignedVector<Real, kWidth> collect(const Item<kWidth>& item) const {
+    if (!item.active) return {};
+    auto total = in_states<Real>(layer.hidden_states, item);
     for (int i = 0; i < kWidth; ++i) {
-      if (place.unit + i >= layer.sequences.units) break;
+      if (item.unit + i >= layer.sequences.units) break;
       total[i] += static_cast<Real>(
-          layer.sequences.at<T>(place.position, place.sequence, place.direction, place.unit + i));
+          layer.sequences.at<T>(item.position, item.sequence, item.direction, item.unit + i));
     }
     return total;
   }
 };
 
 template <CellKind kKind, int kWidth>
-struct CellStep : StepItems<kWidth> {
-  using Step::buffers, Step::layer;
-  template <class T>
-  using Vector = AlignedVector<T, kWidth>;
-
-  int64_t count() const { return this->vectors(layer.padded_units()); }
+struct CellStep : Step {
+  int64_t count() const { return elements(layer.padded_units()) / kWidth; }
 
   template <class Numerics>
   HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
-    using Sums = Vector<Gates<typename Numerics::Real>>;
-    const auto place = this->place_of(index, layer.padded_units());
-    finish<Numerics>(place, Sums::at(buffers.sums, place.in_states));
+    const auto item = item_of<kWidth>(index, layer.padded_units());
+    finish<Numerics>(item, in_states<Gates<typename Numerics::Real>>(buffers.sums, item));
   }
 
   template <class Numerics, class Real = typename Numerics::Real>
-  HOTLAYERS_HOST_DEVICE void finish(const typename StepItems<kWidth>::Place& place,
-                                    const Vector<Gates<Real>>& recurrent) const {
+  HOTLAYERS_HOST_DEVICE void finish(const Item<kWidth>& item,
+                                    const AlignedVector<Gates<Real>, kWidth>& recurrent) const {
     using T = typename Numerics::Element;
     using Cell = CellOf<kKind, Numerics>;
     const int width = layer.padded_units();
-    auto& gates = Vector<Gates<T>>::at(layer.gates, place.in_rows);
-    auto& states = Vector<Real>::at(layer.cell_states, place.in_states);
+    auto& gates = in_rows<Gates<T>>(layer.gates, item);
+    auto& states = in_states<Real>(layer.cell_states, item);
     const auto bias = [&](int which) -> const auto& {
-      const int row = which * layer.directions + place.direction;
-      return Vector<Gates<Real>>::at(layer.biases, row * width + place.unit);
+      const int row = which * layer.directions + item.direction;
+      return AlignedVector<Gates<Real>, kWidth>::at(layer.biases, row * width + item.unit);
     };
 
-    Vector<Gates<Real>> sums;
-    Vector<Real> hidden;
-    Vector<Real> next;
+    AlignedVector<Gates<Real>, kWidth> sums;
+    AlignedVector<Real, kWidth> hidden;
+    AlignedVector<Real, kWidth> next;
     for (int i = 0; i < kWidth; ++i) {
       sums[i] = Cell::of_input(gates[i].template as<Real>()) + bias(0)[i] + bias(1)[i] +
                 Cell::of_hidden(recurrent[i]);
@@ -137,74 +141,66 @@ struct CellStep : StepItems<kWidth> {
     }
     if (layer.cells != nullptr) {
       for (int i = 0; i < kWidth; ++i) gates[i] = sums[i].template as<T>();
-      Vector<T>::at(layer.cells, place.in_rows) = states.template as<T>();
+      in_rows<T>(layer.cells, item) = states.template as<T>();
     }
-    if (place.active) states = next;
-    if (!layer.projects) return this->template emit<T>(place, hidden);
-    for (int i = 0; i < kWidth; ++i) hidden[i] = place.unit + i < layer.units ? hidden[i] : 0;
-    Vector<T>::at(buffers.projection_operand, place.in_states) = hidden.template as<T>();
+    if (item.active) states = next;
+    if (!layer.projects) return emit<T>(item, hidden);
+    for (int i = 0; i < kWidth; ++i) hidden[i] = item.unit + i < layer.units ? hidden[i] : 0;
+    in_states<T>(buffers.projection_operand, item) = hidden.template as<T>();
   }
 };
 
 template <int kWidth>
-struct ProjectionStep : StepItems<kWidth> {
-  using Step::buffers, Step::layer;
-  template <class T>
-  using Vector = AlignedVector<T, kWidth>;
-
-  int64_t count() const { return this->vectors(layer.padded_outputs()); }
+struct ProjectionStep : Step {
+  int64_t count() const { return elements(layer.padded_outputs()) / kWidth; }
 
   template <class Numerics>
   HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
-    const auto place = this->place_of(index, layer.padded_outputs());
-    this->template emit<typename Numerics::Element>(
-        place, Vector<typename Numerics::Real>::at(buffers.projection_sums, place.in_states));
+    const auto item = item_of<kWidth>(index, layer.padded_outputs());
+    emit<typename Numerics::Element>(
+        item, in_states<typename Numerics::Real>(buffers.projection_sums, item));
   }
 };
 
 template <int kWidth>
-struct ProjectionGradStep : StepItems<kWidth> {
-  using Step::buffers, Step::layer;
-  template <class T>
-  using Vector = AlignedVector<T, kWidth>;
-
-  int64_t count() const { return this->vectors(layer.padded_outputs()); }
+struct ProjectionGradStep : Step {
+  int64_t count() const { return elements(layer.padded_outputs()) / kWidth; }
 
   template <class Numerics>
   HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
     using T = typename Numerics::Element;
     using Real = typename Numerics::Real;
-    const auto place = this->place_of(index, layer.padded_outputs());
-    const Vector<T> gradient = this->template collect<T, Real>(place).template as<T>();
-    if (place.active) Vector<Real>::at(layer.hidden_states, place.in_states) = {};
-    Vector<T>::at(buffers.projection_operand, place.in_states) = gradient;
-    Vector<T>::at(layer.projected_grads, place.in_rows) = gradient;
+    const auto item = item_of<kWidth>(index, layer.padded_outputs());
+    const auto gradient = collect<T, Real>(item).template as<T>();
+    if (item.active) in_states<Real>(layer.hidden_states, item) = {};
+    in_states<T>(buffers.projection_operand, item) = gradient;
+    in_rows<T>(layer.projected_grads, item) = gradient;
   }
 };
 
 template <CellKind kKind, int kWidth>
-struct CellGradStep : StepItems<kWidth> {
-  using Step::buffers, Step::layer;
-  template <class T>
-  using Vector = AlignedVector<T, kWidth>;
-
-  int64_t count() const { return this->vectors(layer.padded_units()); }
+struct CellGradStep : Step {
+  int64_t count() const { return elements(layer.padded_units()) / kWidth; }
 
   template <class Numerics>
   HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
-    using T = typename Numerics::Element;
     using Real = typename Numerics::Real;
+    const auto item = item_of<kWidth>(index, layer.padded_units());
+    finish<Numerics>(item, layer.projects ? in_states<Real>(buffers.projection_sums, item)
+                                          : collect<typename Numerics::Element, Real>(item));
+  }
+
+  template <class Numerics, class Real = typename Numerics::Real>
+  HOTLAYERS_HOST_DEVICE void finish(const Item<kWidth>& item,
+                                    AlignedVector<Real, kWidth> hidden_grads) const {
+    using T = typename Numerics::Element;
     using Cell = CellOf<kKind, Numerics>;
-    const auto place = this->place_of(index, layer.padded_units());
-    Vector<Gates<T>> gate_grads{};
-    Vector<T> unprojected{};
-    if (place.active) {
-      const auto gates = Vector<Gates<T>>::at(layer.gates, place.in_rows);
-      const auto previous = Vector<T>::at(layer.cells, place.in_rows).template as<Real>();
-      const Vector<Real> hidden_grads =
-          layer.projects ? Vector<Real>::at(buffers.projection_sums, place.in_states)
-                         : this->template collect<T, Real>(place);
-      Vector<Real> state_grads = Vector<Real>::at(layer.cell_states, place.in_states);
+    AlignedVector<Gates<T>, kWidth> gate_grads{};
+    AlignedVector<T, kWidth> unprojected{};
+    if (item.active) {
+      const auto gates = in_rows<Gates<T>>(layer.gates, item);
+      const auto previous = in_rows<T>(layer.cells, item).template as<Real>();
+      auto state_grads = in_states<Real>(layer.cell_states, item);
       for (int i = 0; i < kWidth; ++i) {
         const Cell cell(gates[i].template as<Real>(), previous[i]);
         const auto gradients = cell.slopes().backward(hidden_grads[i], state_grads[i]);
@@ -214,17 +210,17 @@ struct CellGradStep : StepItems<kWidth> {
       }
       // The next product adds to what is left in the hidden state's gradient.
       if (!layer.projects) {
-        Vector<Real>::at(layer.hidden_states, place.in_states) =
-            Cell::kStateIsHidden ? state_grads : Vector<Real>{};
+        in_states<Real>(layer.hidden_states, item) =
+            Cell::kStateIsHidden ? state_grads : AlignedVector<Real, kWidth>{};
       }
-      if (!Cell::kStateIsHidden) Vector<Real>::at(layer.cell_states, place.in_states) = state_grads;
+      if (!Cell::kStateIsHidden) in_states<Real>(layer.cell_states, item) = state_grads;
       for (int i = 0; i < kWidth; ++i) {
-        if (place.unit + i >= layer.units) gate_grads[i] = {};
+        if (item.unit + i >= layer.units) gate_grads[i] = {};
       }
     }
-    Vector<Gates<T>>::at(buffers.operand, place.in_states) = gate_grads;
-    Vector<Gates<T>>::at(layer.gate_grads, place.in_rows) = gate_grads;
-    if (layer.projects) Vector<T>::at(layer.unprojected, place.in_rows) = unprojected;
+    in_states<Gates<T>>(buffers.operand, item) = gate_grads;
+    in_rows<Gates<T>>(layer.gate_grads, item) = gate_grads;
+    if (layer.projects) in_rows<T>(layer.unprojected, item) = unprojected;
   }
 };
 

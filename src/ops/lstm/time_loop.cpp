@@ -174,21 +174,28 @@ void TimeLoop::step_backward(const Context& context, const Recurrence& layer) co
                               .workspace = gemm_workspace_});
   StepProduct unproject(context, {.dtype = layer.dtype,
                                   .a = {buffers_.projection_operand, layer.batch, outputs},
-                                  .b = {layer.projection, outputs, units},
+                                  .b = GemmOperand{layer.projection, units, outputs}.transposed(),
                                   .c = {buffers_.projection_sums, layer.batch, units},
                                   .batch = layer.directions,
                                   .wide_result = true,
                                   .workspace = gemm_workspace_});
 
+  const auto step_cells = [&](const Step& step) {
+    if constexpr (kHasCuda) {
+      if (context.device.is_cuda() && takes_projected_step(layer, step.sequences)) {
+        return projected_grad_step(context, step);
+      }
+    }
+    if (layer.projects) unproject.run(step.sequences);
+    layer.is_gru ? run_step<GruGradStep>(context, step) : run_step<LstmGradStep>(context, step);
+  };
+
   // The product may reach sequences that have not joined yet, and must add nothing to their state.
   if (layer.is_packed) fill_states(context, layer, kGates * units, {buffers_.operand}, {});
   for (int index = layer.steps - 1; index >= 0; --index) {
     const Step step{layer, buffers_, index};
-    if (layer.projects) {
-      run_step<ProjectionGradStep>(context, step);
-      unproject.run(step.sequences);
-    }
-    layer.is_gru ? run_step<GruGradStep>(context, step) : run_step<LstmGradStep>(context, step);
+    if (layer.projects) run_step<ProjectionGradStep>(context, step);
+    step_cells(step);
     recur.run(step.sequences);
   }
 }

@@ -51,5 +51,7 @@ void recur_in_grid(const Context& context, const Wave& wave, const Plan& plan, s
 
 /// A forward step of a projected layer in two launches, where cuBLAS and the cells take five.
 void projected_step(const Context& context, const Step& step);
+/// A backward step's product with the projection, and its cells, in one launch.
+void projected_grad_step(const Context& context, const Step& step);
 
 }  // namespace hotlayers::lstm_detail
