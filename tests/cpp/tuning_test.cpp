@@ -201,6 +201,20 @@ TEST(Tuning, CountsTheBytesOfAStepwiseLoopsCells) {
   EXPECT_TRUE(is_stepwise(Pass::kBackward, 512, 384));
 }
 
+TEST(Tuning, TakesASingleStepInWarpsUnlessTensorCoresRepayTheirLaunches) {
+  const auto in_warps = [](int batch, int units, bool suits_gemm,
+                           int multiprocessors = kH100.multiprocessors) {
+    return takes_step_in_warps(lstm_problem(DType::kFloat16, batch, units, 1), units, suits_gemm,
+                               multiprocessors);
+  };
+  EXPECT_TRUE(in_warps(16, 4096, true));
+  EXPECT_TRUE(in_warps(16, 4096, false));
+  EXPECT_FALSE(in_warps(17, 128, true));
+  EXPECT_TRUE(in_warps(256, 128, false));
+  EXPECT_FALSE(in_warps(256, 128, false, 16));
+  EXPECT_FALSE(in_warps(256, 1024, false));
+}
+
 TEST(Tuning, OverlapsLayersThatRunOneWayAndLeaveRoom) {
   using namespace lstm_detail;
   const auto overlap = [](Pass pass, int steps, int batch, int directions, bool reverse = false) {

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from lstm_oracle import (
     TF32_TOLERANCE,
     TOLERANCE,
+    call,
     check_against_torch,
     random_state,
     twin,
@@ -270,6 +271,26 @@ def test_single_steps_match_torch_and_read_the_weights_anew(device, kind, batch,
             output, state = ours(x, state)
             expected_state = theirs(x.cpu().double(), expected_state)[1]
         assert torch.equal(output, actual[0])
+
+
+@pytest.mark.parametrize("state_type", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("inputs", "hidden", "batch"), [(8, 24, 3), (257, 20, 1), (13, 264, 18)])
+@pytest.mark.parametrize("kind", [LSTM, GRU])
+def test_a_single_step_under_autocast_gives_what_a_longer_call_starts_with(
+    device, kind, inputs, hidden, batch, state_type
+):
+    layer = kind(inputs, hidden, 2).to(device)
+    x = torch.randn(2, batch, inputs, device=device, requires_grad=True)
+    state = random_state(layer, batch, device=device, dtype=state_type)
+
+    def first_output(steps):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            output, _ = call(layer, x[:steps], state)
+        return with_gradients((output[:1], ()), [x, *state, *layer.parameters()])
+
+    for _ in range(2):
+        layer.weight_hh_l1.data.neg_()
+        assert_all_close(first_output(1), first_output(2), TOLERANCE[torch.bfloat16])
 
 
 def test_inference_and_training_give_the_same_bits_every_time(device):

@@ -178,7 +178,7 @@ void run(const Context& context, const LstmArgs& args, CellKind cell,
   const Problem problem = check_arguments(check, args, cell);
   const std::vector<Weights> weights =
       check_weights(check, "weights", problem, args.inputs.weights);
-  const bool is_single = !forced && is_single_step(problem, args, weights);
+  const bool is_single = !forced && is_single_step(context, problem, args, weights);
   check.workspace(context, is_single ? single_step_workspace(context, problem)
                                      : measure<Forward>(context, args, problem, forced));
   gpu::in_scope(context, name_of(cell), [&] {

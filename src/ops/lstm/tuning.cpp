@@ -130,6 +130,19 @@ bool takes_projected_step(const Problem& problem, int sequences) {
   return problem.projects && problem.dtype != DType::kFloat64 && sequences <= 64;
 }
 
+bool takes_step_in_warps(const Problem& problem, int inputs, bool suits_gemm, int multiprocessors) {
+  // A few sequences are bound by launches or by the weights' bytes, and it has the fewest of both.
+  if (problem.batch <= 16) return true;
+  if (suits_gemm) return false;
+  // It uses no tensor cores, so its arithmetic must take less than the launches that packing adds.
+  // A warp's trip over 256 of the depth is about 250 instructions, or this many nanoseconds of its
+  // multiprocessor. Its sums and cells take as long as two more trips.
+  constexpr double kTrip = 40;
+  const int trips = ceil_div(inputs, 256) + ceil_div(problem.units, 256) + 2;
+  const double warps = 1.0 * problem.units * ceil_div(problem.batch, kWarpSequences);
+  return warps * trips * kTrip / multiprocessors <= kLaunchPair;
+}
+
 std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Target& target) {
   std::vector<Plan> plans;
   if (problem.dtype == DType::kFloat64 || problem.rows() == 0) return plans;

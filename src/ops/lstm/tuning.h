@@ -16,7 +16,13 @@ std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Targe
 /// The shipped rules: the candidate with the least estimated time, or else the stepwise path.
 Config choose_config(const Problem& problem, Pass pass, const Target& target);
 
-/// Whether a stepwise forward step on a GPU takes our own products, which suit few sequences.
+/// Whether a step of the stepwise path on a GPU takes our own products, which suit few sequences.
 bool takes_projected_step(const Problem& problem, int sequences);
+
+/// A warp of the kernel for a single step takes one unit of this many sequences.
+inline constexpr int kWarpSequences = 4;
+
+/// Whether that kernel is faster than cuBLAS, if the step `suits_gemm`, and else than packing.
+bool takes_step_in_warps(const Problem& problem, int inputs, bool suits_gemm, int multiprocessors);
 
 }  // namespace hotlayers::lstm_detail
