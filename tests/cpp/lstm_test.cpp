@@ -174,6 +174,16 @@ TEST_P(Lstm, EveryPlanIsRight) {
   check_every_plan({{8, 44, 2}, 3, 3, random_}, DType::kFloat16, false);
 }
 
+TEST_P(Lstm, EveryPlanClearsThePaddingPastItsLongestSequence) {
+  if (!device().is_cuda()) GTEST_SKIP() << "only the GPU has plans";
+  for (LstmCase each : {LstmCase({8, 44, 1, kBoth}, 7, 5, random_),
+                        LstmCase({8, 44, 2}, 7, 5, random_, CellKind::kGru),
+                        LstmCase({8, 44, 1, kBoth, true, 12}, 7, 5, random_)}) {
+    each.lengths = {0, 0, 1, 4, 2};
+    check_every_plan(each, DType::kFloat16, false);
+  }
+}
+
 TEST_P(Lstm, EveryPlanIsRightAtScale) {
   if (!device().is_cuda()) GTEST_SKIP() << "only the GPU has plans";
   // More steps than the grid's ring has slots, weights past the registers, and waves of teams.

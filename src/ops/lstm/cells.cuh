@@ -9,7 +9,8 @@
 
 // One thread's cells in a persistent kernel, for each pass: `kWidth` neighbouring units of one
 // sequence. Only `update` lies between one product and the next. `fetch` comes a turn earlier,
-// `prepare` while the product runs, and `store` after the message has left.
+// `prepare` while the product runs, and `store` after the message has left. `clear` writes a row of
+// padding that no turn visits.
 
 namespace hotlayers::lstm_detail {
 
@@ -230,6 +231,17 @@ class ForwardCells : public CellsBase<typename Math::Element, kWidth> {
     narrow(previous_).store(cells_[row_of(place)]);
   }
 
+  /// The reserve is cleared too, so that all its bits are the same on every run.
+  __device__ void clear(const Place& place) const {
+    const Each<T> zeros = narrow({});
+    T* output = this->output(place);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i, output += this->unit_stride_) {
+      if (this->has_output(i)) *output = zeros[i];
+    }
+    if (cells_.exists()) zeros.store(cells_[row_of(place)]);
+  }
+
  private:
   __device__ static Each<T> narrow(const Each<float> wide) {
     Each<T> result;
@@ -312,6 +324,8 @@ class BackwardCells : public CellsBase<typename Math::Element, kWidth> {
     state = state_grads_;
     gate_grads_.store(kept_grads_[row_of(place)]);
   }
+
+  __device__ void clear(const Place& place) const { Message{}.store(kept_grads_[row_of(place)]); }
 
   /// An empty sequence passes the final state's gradient on as it is.
   __device__ void finish(const Place& place, const State& state, State recurrent) const {

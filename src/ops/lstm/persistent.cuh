@@ -133,6 +133,18 @@ __device__ void run_cell_warp(const Recurrence& layer, const Plan& plan, const S
       cells.finish(place_of({0, tile}), state_of(tile), totals.await({share.steps, tile}));
     }
   }
+
+  // A padded batch has rows past the team's last step too, and they must hold zeros.
+  if (layer.is_packed) return;
+#pragma unroll 1
+  for (int tile = 0; tile < plan.tiles; ++tile) {
+    const int sequence = first_sequence + tile * plan.columns;
+    if (lengths[tile * kMaxCellThreads] < 0) return;
+#pragma unroll 1
+    for (int step = share.steps; step < layer.steps; ++step) {
+      cells.clear({.sequence = sequence, .position = step});
+    }
+  }
 }
 
 template <class Math, CellKind kKind, Pass kPass, class Exchange>

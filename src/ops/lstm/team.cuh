@@ -3,6 +3,7 @@
 #include <cuda/std/array>
 
 #include "gpu/bit_cast.cuh"
+#include "gpu/runtime.cuh"
 #include "ops/lstm/plan.h"
 
 // What the warps of a persistent kernel agree on.
@@ -34,14 +35,20 @@ struct Launch {
 /// A block's share of a layer.
 struct Share {
   int direction, first_sequence, first_unit;
-  /// In a packed batch, a team stops with its first sequence, which is its longest.
+  /// A team stops with its longest sequence, and takes at least one step.
   int steps;
 
+  /// All the lanes of a warp call this together.
   __device__ static Share of(const Recurrence& layer, const Plan& plan, const Launch& launch) {
     const int team = launch.first_team + blockIdx.x / plan.blocks;
     const int first = team / layer.directions * plan.tiles * plan.columns;
+    const int count = min(plan.tiles * plan.columns, layer.batch - first);
+    int longest = 1;
+    for (int i = gpu::lane_index(); i < count; i += gpu::kWarpSize) {
+      longest = max(longest, layer.length_of(first + i));
+    }
     return {team % layer.directions, first, static_cast<int>(blockIdx.x % plan.blocks * plan.units),
-            layer.is_packed ? max(layer.length_of(first), 1) : layer.steps};
+            __reduce_max_sync(gpu::kFullWarp, longest)};
   }
 };
 
