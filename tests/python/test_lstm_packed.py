@@ -154,6 +154,50 @@ def test_export_names_a_packed_batch():
 
 
 @pytest.mark.gpu
+def test_a_large_batch_is_packed_by_its_clamped_lengths_on_the_gpu():
+    layer, x = nn.LSTM(8, 1024).cuda(), torch.randn(300, 64, 8, device="cuda")
+    lengths = torch.tensor([-1, 2**40, *ONE_LONG[2:]], device="cuda")
+    clamped = lengths.clamp(0, 300).cpu()
+    kept = saved_bytes(lambda: layer(x, lengths=lengths))
+    assert kept == saved_bytes(lambda: layer(x, lengths=clamped)) < 4 * 1024 * 300 * 64
+    assert torch.equal(layer(x, lengths=lengths)[0], layer(x, lengths=clamped)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("packs_any_padding")
+def test_a_small_batch_does_not_wait_for_its_lengths():
+    layer, x = nn.LSTM(8, 16).cuda(), torch.randn(8, 3, 8, device="cuda")
+    lengths = torch.tensor([2, 5, 1], device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        layer(x, lengths=lengths)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("packs_any_padding")
+def test_a_graph_does_not_read_lengths_back(monkeypatch):
+    monkeypatch.setattr("hotlayers._ops.packed_batch._LEAST_TO_READ_BACK", 0)
+    layer, x = nn.LSTM(8, 16).cuda().requires_grad_(False), torch.randn(8, 3, 8, device="cuda")
+    lengths = torch.tensor([8, 8, 8], device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output, _ = layer(x, lengths=lengths)
+    graph.replay()
+    lengths.copy_(torch.tensor([2, 5, 1]))
+    graph.replay()
+    assert_all_close([output], [layer(x, lengths=lengths)[0]], TOLERANCE[torch.float32])
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("packs_any_padding")
+def test_lengths_on_another_device_are_named(monkeypatch):
+    monkeypatch.setattr("hotlayers._ops.packed_batch._LEAST_TO_READ_BACK", 0)
+    with pytest.raises(ValueError, match="lengths"):
+        nn.LSTM(2, 3)(torch.zeros(8, 3, 2), lengths=torch.tensor([2, 5, 1], device="cuda"))
+
+
+@pytest.mark.gpu
 @pytest.mark.usefixtures("packs_any_padding")
 def test_a_graph_captures_lengths_from_the_host():
     layer, x = nn.LSTM(8, 16).cuda().requires_grad_(False), torch.randn(8, 3, 8, device="cuda")

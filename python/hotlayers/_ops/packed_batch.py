@@ -8,6 +8,8 @@ from torch import Tensor
 
 _LEAST_PADDING = {"cpu": 2**16, "cuda": 2**22}
 """The cells of padding that repay packing, which takes a dozen of torch's calls."""
+_LEAST_TO_READ_BACK = 2**24
+"""The cells of a batch that runs long enough to repay waiting for lengths that lie on the GPU."""
 
 
 def lengths_of(batch_sizes: Tensor) -> Tensor:
@@ -20,20 +22,30 @@ def real_steps(lengths: Tensor, steps: int) -> Tensor:
     return torch.arange(steps, device=lengths.device)[:, None] < lengths
 
 
-def is_worth_packing(input: Tensor, lengths: Tensor, cells_per_row: int) -> bool:
-    """For a padded batch. Bad lengths are left for the operator to name."""
+def lengths_to_pack(input: Tensor, lengths: Tensor, cells_per_row: int) -> Tensor | None:
+    """A padded batch's lengths on the host, if packing it pays.
+
+    Bad lengths are left for the operator to name.
+    """
     steps, batch, _ = input.shape
-    least = _LEAST_PADDING.get(input.device.type)
-    if least is None or steps * batch * cells_per_row < least or not lengths.is_cpu:
-        return False
+    least, cells = _LEAST_PADDING.get(input.device.type), steps * batch * cells_per_row
+    if least is None or cells < least:
+        return None
     if lengths.shape != (batch,) or lengths.dtype not in (torch.int32, torch.int64):
-        return False
+        return None
     if input.is_cuda and torch.cuda.is_current_stream_capturing():
-        return False  # A graph cannot copy the rows' numbers from the host.
+        return (
+            None  # A graph can neither wait for lengths nor copy the rows' numbers from the host.
+        )
+    if not lengths.is_cpu:
+        if lengths.device != input.device or cells < _LEAST_TO_READ_BACK:
+            return None
+        lengths = lengths.cpu().clamp(0, steps)
     listed = lengths.tolist()
     padding = steps * batch - sum(listed)
     is_valid = min(listed) >= 0 and max(listed) <= steps
-    return is_valid and 4 * padding >= steps * batch and padding * cells_per_row >= least
+    pays = 4 * padding >= steps * batch and padding * cells_per_row >= least
+    return lengths if is_valid and pays else None
 
 
 class Packing:

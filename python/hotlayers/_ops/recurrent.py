@@ -20,7 +20,7 @@ from hotlayers._ops.native import (
     needs_gradients,
     ops,
 )
-from hotlayers._ops.packed_batch import Packing, is_worth_packing
+from hotlayers._ops.packed_batch import Packing, lengths_to_pack
 from hotlayers._ops.recurrent_formula import Kind, recurrent_formula
 
 
@@ -46,8 +46,7 @@ def recur(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Time comes first in the input and the output. With two axes, they are packed."""
     tensors = (*weights, input, *state)
-    if lengths is not None and _packs(tensors, input, lengths, sizes):
-        packing = Packing(lengths, len(input), input.device)
+    if lengths is not None and (packing := _packing(tensors, input, lengths, sizes)) is not None:
         state = [None if each is None else packing.sort(each) for each in state]
         output, hidden, cell = recur(
             kind, packing.pack(input), weights, state, packing.lengths, sizes, dropout
@@ -76,13 +75,16 @@ def recur(
     return output, hidden, cell
 
 
-def _packs(tensors: Sequence[Tensor | None], input: Tensor, lengths: Tensor, sizes: Sizes) -> bool:
+def _packing(
+    tensors: Sequence[Tensor | None], input: Tensor, lengths: Tensor, sizes: Sizes
+) -> Packing | None:
     """A tracer would freeze the lengths' values, and a transform may hide them."""
     if input.dim() == 2 or torch.compiler.is_compiling() or is_transformed(tensors):
-        return False
+        return None
     if torch._C._get_tracing_state() is not None or torch._C._len_torch_dispatch_stack() > 0:
-        return False
-    return is_worth_packing(input, lengths, sizes.layers * sizes.directions * sizes.hidden)
+        return None
+    on_host = lengths_to_pack(input, lengths, sizes.layers * sizes.directions * sizes.hidden)
+    return None if on_host is None else Packing(on_host, len(input), input.device)
 
 
 def _check_lengths(kind: Kind, lengths: Tensor | None, input: Tensor) -> None:
