@@ -115,6 +115,22 @@ def test_an_edit_ends_the_sharing(mode, edit):
         assert_same(second(y), alone(second, y))
 
 
+def test_a_key_does_not_hide_an_edit():
+    y, layer = subm(indice_key="a")(scan(100, 4, "cpu")), subm(indice_key="a")
+    layer(y).spatial_shape[0] += 1
+    assert y.spatial_shape == list(SHAPE)
+    y.spatial_shape[0] += 1
+    with pytest.raises(ValueError, match="indice_key 'a' is for 100 rows in"):
+        layer(y)
+
+
+def test_a_keyed_layer_hands_on_what_is_known_of_its_sites(built):
+    y = subm(indice_key="a")(scan(100, 4, "cpu"))
+    anew = spconv.SparseConvTensor(y.features, y.indices, SHAPE, 2, indice_dict=y.indice_dict)
+    assert subm(indice_key="a")(anew)._sites is y._sites
+    assert built == [1]
+
+
 def test_a_new_pass_sees_an_edit_that_leaves_no_mark():
     x, layer = scan(100, 4, "cpu"), subm()
     before = layer(x)

@@ -81,7 +81,15 @@ class SlidingLayer(SparseModule):
 
     def _slide(self, input: SparseConvTensor) -> tuple[SparseConvTensor, SparseMap]:
         """The output, still without its features, and the map that gives them."""
-        (sites, pyramid), window, key = self._locate(input), self._window(), self.indice_key
+        window, key = self._window(), self.indice_key
+        # Most layers follow their like on the same sites, and so have no use for the pyramid.
+        if self.subm and type(input) is SparseConvTensor and (kept := input.indice_dict.get(key)):
+            sites = kept.input
+            if sites is input._sites and kept.window == window and input._is_on(sites):
+                output = input.replace_feature(input._features)
+                output.spatial_shape = list(sites.spatial_shape)
+                return output, kept
+        sites, pyramid = self._locate(input)
         sparse_map = input.indice_dict.get(key)
         if sparse_map is None:
             sparse_map = shared_map(self, sites, pyramid, window)
