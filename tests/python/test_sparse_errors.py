@@ -42,11 +42,12 @@ def test_a_bad_coordinate_names_its_row(device, bad, make, kernel):
         (lambda x: {"voxel_num": torch.ones(1)}, "voxel_num must be one int32"),
     ],
 )
-def test_bad_tensors(device, change, message):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_bad_tensors(device, change, message, mode):
     x = random_input([8, 8, 8], 10, 4, device)
     for name, value in change(x).items():
         setattr(x, name, value)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message), mode():
         spconv.SubMConv3d(4, 4, 3).to(device)(x)
 
 

@@ -125,6 +125,25 @@ def test_torch_compile_gives_the_eager_result(device):
         gradients = [torch.autograd.grad(y.sum(), layers[0].weight)[0] for y in results]
         assert torch.equal(*results)
         assert torch.equal(*gradients)
+        with torch.no_grad():
+            assert torch.equal(compiled(x), results[1])
+
+
+@torch.no_grad()
+def test_inference_follows_autocast(device):
+    layer, x = spconv.SubMConv3d(4, 4, 3).to(device), random_input([8, 8, 8], 50, 4, device)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert layer(x).features.dtype is torch.bfloat16
+
+
+@torch.no_grad()
+def test_inference_keeps_a_subclass_of_tensor():
+    class Tagged(torch.Tensor):
+        pass
+
+    x = random_input([8, 8, 8], 50, 4, "cpu")
+    y = spconv.SubMConv3d(4, 4, 3)(x.replace_feature(x.features.as_subclass(Tagged)))
+    assert type(y.features) is Tagged
 
 
 @pytest.mark.gpu

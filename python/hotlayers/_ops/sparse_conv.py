@@ -4,14 +4,18 @@ import functools
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
+from torch.overrides import has_torch_function_variadic
 
 from hotlayers._onnx_hook import translations
 from hotlayers._ops.derivatives import widened
 from hotlayers._ops.int8 import Amax, WithoutGradients
-from hotlayers._ops.native import autocast_type, check_one_device, flags, ops
+from hotlayers._ops.native import autocast_type, bare, check_one_device, flags, ops
 from hotlayers._ops.recording import recorded
 from hotlayers._ops.sparse_map import reverse, take_map
 from hotlayers._sparse.maps import SparseMap
+
+_sparse_conv = bare("sparse_conv")
 
 
 class Layout:
@@ -141,6 +145,37 @@ def prepare(features: torch.Tensor, weight: torch.Tensor, sparse_map: SparseMap)
     if weight.dtype is not dtype:
         raise ValueError(f"sparse_conv: weight is {weight.dtype}, expected the features' {dtype}")
     return features
+
+
+def infer(
+    features: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    layout: int,
+    sparse_map: SparseMap,
+    groups: int,
+) -> torch.Tensor | None:
+    """`convolve` for plain inference, which is bound by the host. In any other case it is None."""
+    if (
+        torch.is_grad_enabled()
+        or torch.compiler.is_compiling()
+        or torch._C._is_any_autocast_enabled()
+        or forward_ad._current_level >= 0
+        or has_torch_function_variadic(features, weight, bias)  # `save_network` counts as one.
+        or type(sparse_map) is not SparseMap
+        or sparse_map.input.is_exported
+        or features.shape[:-1] != (sparse_map.input.rows,)
+        or (dtype := features.dtype) is not weight.dtype
+    ):
+        return None
+    table, rows = sparse_map.storage, sparse_map.output.rows
+    try:
+        output: torch.Tensor = _sparse_conv(
+            features, weight.contiguous(), layout, bias, table, rows, groups, flags(dtype)
+        )
+    except RuntimeError:  # `convolve` meets it again, and raises it as its own kind.
+        return None
+    return output
 
 
 @recorded

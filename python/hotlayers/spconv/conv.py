@@ -7,7 +7,7 @@ from torch import nn
 
 from hotlayers._ops.eager import eager
 from hotlayers._ops.int8 import amax_of, check_mode, is_quantized
-from hotlayers._ops.sparse_conv import Layout, convolve
+from hotlayers._ops.sparse_conv import Layout, convolve, infer
 from hotlayers._sparse.geometry import Kind, PerAxis, Window, per_axis
 from hotlayers._sparse.maps import SparseMap
 from hotlayers.spconv._scales import follow_checkpoint
@@ -119,10 +119,12 @@ class SparseConvolution(SlidingLayer):
         return Layout.REINTERPRETED if self.conv1x1 and self.groups == 1 else Layout.OUTPUTS_FIRST
 
     def _convolve(self, features: torch.Tensor, sparse_map: SparseMap) -> torch.Tensor:
-        if amax := amax_of(self):
+        arguments = features, self.weight, self.bias, self._layout, sparse_map, self.groups
+        if is_quantized(self):
             check_mode(self)
-        layout, groups = self._layout, self.groups
-        return convolve(features, self.weight, self.bias, layout, sparse_map, groups, amax)
+            return convolve(*arguments, amax_of(self))
+        output = infer(*arguments)
+        return convolve(*arguments, None) if output is None else output
 
     def _window(self) -> Window:
         window = super()._window()
