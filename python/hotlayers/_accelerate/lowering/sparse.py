@@ -1,7 +1,8 @@
 """What runs in place of a stage: sparse layers with none of the user's code between them."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -108,21 +109,28 @@ class Stage:
     """
 
     def __init__(self, inputs: int, units: Sequence[Unit], outputs: Sequence[int]) -> None:
-        self._inputs, self._outputs = inputs, outputs
-        numbered = dict(enumerate(units, inputs))
-        convs = [value for value, unit in numbered.items() if unit.layer.conv is not None]
-        starts = [value for value in convs[1:] if _moves(numbered[value].layer.conv)]
+        self._inputs, self._units, self._outputs = inputs, units, outputs
+        convs = [(v, e.layer.conv) for v, e in enumerate(units, inputs) if e.layer.conv is not None]
+        self._cuts = [value for value, conv in convs[1:] if _moves(conv)]
+        self._convs = [conv for _, conv in convs]
+        self._parts = self._cut_at(self._cuts)
 
-        def cut_at(cuts: list[int]) -> Iterator[_Part]:
-            for first, end in itertools.pairwise([inputs, *cuts, inputs + len(units)]):
-                later = (each for unit in units[end - inputs :] for each in unit.layer.operands)
-                part = {value: numbered[value] for value in range(first, end)}
-                yield _Part(part, {*later, *outputs})
+    @functools.cached_property
+    def _uncut(self) -> list[_Part]:
+        return self._cut_at([])
 
-        self._convs = [numbered[value].layer.conv for value in convs]
-        self._parts, self._uncut = list(cut_at(starts)), list(cut_at([]))
-        whole = Network(inputs, [unit.layer for unit in units], outputs)
-        self._plan = Plan(whole, list(cut_at(starts[:1])))
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        whole = Network(self._inputs, [unit.layer for unit in self._units], self._outputs)
+        return Plan(whole, self._cut_at(self._cuts[:1]))
+
+    def _cut_at(self, cuts: list[int]) -> list[_Part]:
+        inputs, units, parts = self._inputs, self._units, []
+        for first, end in itertools.pairwise([inputs, *cuts, inputs + len(units)]):
+            later = (each for unit in units[end - inputs :] for each in unit.layer.operands)
+            own = {value: units[value - inputs] for value in range(first, end)}
+            parts.append(_Part(own, {*later, *self._outputs}))
+        return parts
 
     def __call__(self, *arguments: Any) -> list[Any]:
         features, maps = arguments[: self._inputs], arguments[self._inputs :]
@@ -130,7 +138,9 @@ class Stage:
         if graphs is not None and (replayed := graphs.replay(self._plan, features, maps)):
             return replayed
         values = dict(enumerate(features))
-        for part in self._uncut if any(map(is_quantized, self._convs)) else self._parts:
+        # A checkpoint can bring scales at any time, so each call asks.
+        is_whole = self._cuts and any(map(is_quantized, self._convs))
+        for part in self._uncut if is_whole else self._parts:
             part.run(values, maps)
         return [values[each] for each in self._outputs]
 
