@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,9 +21,13 @@ from hotlayers._sparse.maps import SparseMap
 
 _INPUT, _CONV, _ELEMENTWISE, _CONCATENATE = range(4)
 _PLAIN = {Tensor, torch.nn.Parameter, type(None)}
-_PARAMETERS = [("_parameters", "weight"), ("_parameters", "bias")]
-_AVERAGES = [("_buffers", each) for each in ("running_mean", "running_var", "num_batches_tracked")]
+_PARAMETERS = "weight", "bias"
+_AVERAGES = "running_mean", "running_var", "num_batches_tracked"
+_parameters, _buffers = operator.itemgetter("_parameters"), operator.itemgetter("_buffers")
+_weight_and_bias, _averages = operator.itemgetter(*_PARAMETERS), operator.itemgetter(*_AVERAGES)
+_flatten = itertools.chain.from_iterable
 _conv_settings = operator.itemgetter("groups", "conv1x1", "training")
+_output_rows = operator.attrgetter("output.rows")
 _amax = operator.itemgetter(*Amax._fields)
 _norm_settings = operator.itemgetter("training", "track_running_stats", "eps", "momentum")
 
@@ -53,12 +57,6 @@ class Network:
         self.inputs, self.layers, self.outputs = inputs, layers, outputs
         convs = [each for each in layers if each.conv is not None]
         norms = [each.norm for each in layers if each.norm is not None]
-        places = []
-        for layer in layers:
-            places += [(layer.conv, *each) for each in _PARAMETERS if layer.conv is not None]
-            places += [(layer.norm, *e) for e in _PARAMETERS + _AVERAGES if layer.norm is not None]
-        # Networks are bound by the host, so all is read by `map`, and past Module.__getattr__.
-        self._owners, self._tables, self._names = ([each[i] for each in places] for i in range(3))
         self._convs, self._norms = [each.conv for each in convs], norms
         self._synchronized = [each for each in norms if isinstance(each, torch.nn.SyncBatchNorm)]
         self._convolved = [(each.inputs[0], each.map) for each in convs if each.inputs[0] < inputs]
@@ -89,15 +87,20 @@ class Network:
     def prepare(self, features: Sequence[Any], maps: Sequence[SparseMap]) -> "Call | None":
         operands = self._cast(features)
         # torch's norms have rules of their own for no rows and for one.
-        if operands is None or any(each.output.rows < 2 for each in maps):
+        if operands is None or min(map(_output_rows, maps), default=2) < 2:
             return None
-        if any(len(operands[value]) != maps[slot].input.rows for value, slot in self._convolved):
-            return None
+        for value, slot in self._convolved:
+            if operands[value].shape[0] != maps[slot].input.rows:
+                return None
         if any(map(group_of, self._synchronized)):
             return None
+        # Networks are bound by the host, so all is read by `map`, and past Module.__getattr__.
+        convs, norms = list(map(vars, self._convs)), list(map(vars, self._norms))
         try:
-            tables = map(getattr, self._owners, self._tables)
-            tensors = list(map(operator.getitem, tables, self._names))
+            tensors = [
+                *_flatten(map(_weight_and_bias, map(_parameters, convs + norms))),
+                *_flatten(map(_averages, map(_buffers, norms))),
+            ]
         except KeyError:  # A weight is computed, or was frozen as a buffer.
             return None
         quantized = list(map(is_quantized, self._convs))
@@ -105,8 +108,8 @@ class Network:
             tensors += _amax(conv._buffers)
         key = (
             list(map(type, tensors)),
-            list(map(_conv_settings, map(vars, self._convs))),
-            list(map(_norm_settings, map(vars, self._norms))),
+            list(map(_conv_settings, convs)),
+            list(map(_norm_settings, norms)),
             [each.is_identity for each in maps],
             quantized,
         )
@@ -116,8 +119,8 @@ class Network:
             self._latest = key, description
         if description is None:
             return None
-        operands += map(tensors.__getitem__, description.parameters)
-        return Call(description, operands, list(map(tensors.__getitem__, description.buffers)))
+        operands += [tensors[each] for each in description.parameters]
+        return Call(description, operands, [tensors[each] for each in description.buffers])
 
     def _cast(self, features: Sequence[Any]) -> list[Tensor] | None:
         """All in one type, if autocast would bring that about. It casts for convolutions alone."""
@@ -156,8 +159,13 @@ class Description:
         """The value to which each operand belongs."""
         self.steps: list[_Step] = []
         self.uses_batch = self.is_quantized = False
-        self._places = iter([None if each is None else i for i, each in enumerate(tensors)])
-        self._amax_places = iter(range(len(network._names), len(tensors)))
+        places = [None if each is None else i for i, each in enumerate(tensors)]
+        norms = len(_PARAMETERS) * len(network._convs)
+        averages = norms + len(_PARAMETERS) * len(network._norms)
+        scales = averages + len(_AVERAGES) * len(network._norms)
+        self._conv_places, self._norm_places = iter(places), iter(places[norms:])
+        self._average_places = iter(places[averages:])
+        self._amax_places = iter(range(scales, len(tensors)))
         self._built = [slot for slot, each in enumerate(is_identity) if not each]
         numbers: list[float] = [self.inputs + len(self.layers), *[_INPUT] * self.inputs]
         for layer in self.layers:
@@ -167,15 +175,15 @@ class Description:
         self.read_back = self._find_read_back()
         self.flow = functools.lru_cache(maxsize=8)(self._find_flow)
 
-    def _parameter(self) -> int | None:
-        if (place := next(self._places)) is None:
+    def _parameter(self, places: Iterator[int | None]) -> int | None:
+        if (place := next(places)) is None:
             return None
         self.parameters.append(place)
         self.owners.append(self.inputs + len(self.steps))
         return len(self.owners) - 1
 
     def _buffer(self, is_used: bool) -> int | None:
-        if (place := next(self._places)) is None or not is_used:
+        if (place := next(self._average_places)) is None or not is_used:
             return None
         self.buffers.append(place)
         return len(self.buffers) - 1
@@ -185,7 +193,8 @@ class Description:
         norm: Any = None
         numbers: list[float] = [_ELEMENTWISE, *layer.inputs]
         if layer.conv is not None:
-            conv = layer.conv._layout, layer.conv.groups, self._parameter(), self._parameter()
+            weight, bias = (self._parameter(self._conv_places) for _ in _PARAMETERS)
+            conv = layer.conv._layout, layer.conv.groups, weight, bias
             slot = self._built.index(layer.map) if layer.map in self._built else -1
             numbers = [_CONV, *layer.inputs, slot, conv[1], conv[0], conv[3] is not None]
             numbers.append(is_quantized(layer.conv))
@@ -197,7 +206,7 @@ class Description:
         numbers += [residual, layer.relu, layer.norm is not None]
         if layer.norm is not None:
             training, tracks, epsilon, momentum = _norm_settings(vars(layer.norm))
-            affine = [self._parameter() for _ in _PARAMETERS]
+            affine = [self._parameter(self._norm_places) for _ in _PARAMETERS]
             averages = [self._buffer(tracks or not training) for _ in _AVERAGES]
             norm = training or averages[0] is None, epsilon, affine, averages
             self.uses_batch |= norm[0]
