@@ -37,6 +37,8 @@ class HopperGatherGemm {
   static constexpr int kProducerSubtiles = kTileSubtiles / kStepWarps;
   static constexpr int kTurns = kWarpgroupWarps / kStepWarps;
   static constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
+  /// The slices of a step that a short one has: half, or the 96 bytes of as many 8-bit channels.
+  static constexpr int kShortSlices = sizeof(T) == 1 && Shape::kColumns == 96 ? 3 : 2;
   /// Floats pass through registers, so each lane releases a stage for itself.
   static constexpr bool kLanesRead = sizeof(T) > 2;
 
@@ -204,7 +206,8 @@ class HopperGatherGemm {
     const RowAddresses input(operands_, column_byte);
     // Lanes past the end of the row treat every source as missing.
     const uint32_t source_limit = column_byte < operands_.input_bytes ? INT32_MAX : 0;
-    const bool is_read = unit < 4 || step + 1 < operands_.steps_per_tap || !ends_on_half_step();
+    const bool is_read =
+        unit < 2 * kShortSlices || step + 1 < operands_.steps_per_tap || !ends_on_short_step();
     const uint32_t team_rows = shared_address(shared_.stages[stage]) +
                                producer_subtile() * kSubtileBytes + 4 * team * kRowBytes;
 #pragma unroll
@@ -225,7 +228,7 @@ class HopperGatherGemm {
 
   __device__ void consume(const Epilogue& epilogue) {
     const int first_row = first_subtile_ * kWgmmaRows + warp_ * 16 + lane_index() / 4;
-    const int half_step = ends_on_half_step() ? 1 : 0;  // Counted down, as the steps are.
+    const int short_step = ends_on_short_step() ? 1 : 0;  // Counted down, as the steps are.
     uint32_t stage = 0, round = 0;
     int tile = await_tile(0);
     uint32_t group_mask = tile < tiles_ ? load_group_mask(tile, 0) : 0;
@@ -253,8 +256,8 @@ class HopperGatherGemm {
             const std::byte* rows = shared_.stages[stage] + first_subtile_ * kSubtileBytes;
             const std::byte* weights = shared_.stages[stage] + kInputBytes;
             shared_.filled[stage].wait(round);
-            if (steps == half_step) {
-              Product::template step<2>(result.sums, used, rows, weights);
+            if (steps == short_step) {
+              Product::template step<kShortSlices>(result.sums, used, rows, weights);
             } else {
               Product::template step<4>(result.sums, used, rows, weights);
             }
@@ -317,11 +320,11 @@ class HopperGatherGemm {
     return true;
   }
 
-  /// Whether a tap's last step has only its first half in use, as for 96 channels of 16 bits.
-  __device__ bool ends_on_half_step() const {
+  /// Whether a tap's last step has only its first slices in use, as for 96 channels.
+  __device__ bool ends_on_short_step() const {
     constexpr bool kIsLikely = Shape::kConfig.is_general() || Shape::kColumns == 96;
-    return kIsLikely &&
-           operands_.steps_per_tap * kRowBytes - operands_.input_bytes >= kRowBytes / 2;
+    return kIsLikely && operands_.input_bytes - (operands_.steps_per_tap - 1) * kRowBytes <=
+                            kShortSlices * kWgmmaBytes;
   }
 
   __device__ void release(int stage) {

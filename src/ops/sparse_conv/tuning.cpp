@@ -67,10 +67,14 @@ std::pair<int, double> rank(const GemmConfig& config, const ConvProblem& problem
                                   problem.output_channels, device)};
   }
   // From 64 channels on, wgmma is faster. At 32 it is too, until every block has a few tiles over
-  // which to spread the loading of all weights. A second column tile gathers every row again.
+  // which to spread the loading of all weights. A second column tile gathers every row again,
+  // which only rows in 8 bits are short enough for.
   const bool has_few_rows = problem.rows < 200 * int64_t{device.multiprocessors};
   const int order = config.step_bytes <= (has_few_rows ? 32 : 64) ? 0 : 2;
-  return {problem.output_channels <= config.tile_columns ? order : 4, config.step_weight_bytes()};
+  if (problem.output_channels <= config.tile_columns) return {order, config.step_weight_bytes()};
+  const bool may_repeat =
+      problem.dtype == DType::kInt8 && config.tile_columns == 64 && problem.output_channels <= 128;
+  return {may_repeat ? order : 4, config.step_weight_bytes()};
 }
 
 ConvProblem problem_of(const Context& context, const SparseMap& map, const ConstTensorView& input,
