@@ -39,9 +39,12 @@ class Columns {
   __device__ explicit Columns(const Task& task)
       : width_(static_cast<int>(task.width)),
         stride_(kAligned ? blockDim.x * kVectorWidth : min(blockDim.x, gpu::kWarpSize)),
-        first_((blockIdx.x * blockDim.x + threadIdx.x - lane()) * kCount + lane() * kVectorWidth) {}
+        first_((blockIdx.x * blockDim.x + threadIdx.x - lane()) * kCount + lane() * kVectorWidth),
+        owned_(kAligned ? 0 : in_groups(width_ - first_ + stride_ - 1)) {}
 
-  __device__ bool has(int i) const { return at(i / kVectorWidth * kVectorWidth) < width_; }
+  __device__ bool has(int i) const {
+    return kAligned ? at(i / kVectorWidth * kVectorWidth) < width_ : i < owned_;
+  }
   __device__ bool has_first_column() const { return first_ == 0; }
 
   /// Starts copying a row into the thread's own part of a stage, and moves `stage` past it. What
@@ -81,8 +84,10 @@ class Columns {
       } else {
         const int skipped = misalignment(start<T>(rows, row) - lane());
         const T* from = reinterpret_cast<const T*>(take_units<T>(stage) + skipped) + lane();
+        with_step(rows, [&](auto step) {
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) values[i] = static_cast<float>(from[i * stride_]);
+          for (int i = 0; i < kCount; ++i) values[i] = static_cast<float>(from[i * step]);
+        });
       }
     });
     return values;
@@ -93,11 +98,13 @@ class Columns {
     Pending pending;
     with_size(rows.dtype, [&]<class T>(T) {
       const T* from = start<T>(rows, row);
+      with_step(rows, [&](auto step) {
 #pragma unroll
-      for (int vector = 0; vector < kVectors; ++vector) {
-        if (!exists || !has(vector * kVectorWidth)) continue;
-        pending[vector].template load<Vector<T>>(from + vector * stride_ * column_stride(rows));
-      }
+        for (int vector = 0; vector < kVectors; ++vector) {
+          if (!exists || !has(vector * kVectorWidth)) continue;
+          pending[vector].template load<Vector<T>>(from + vector * step);
+        }
+      });
     });
     return pending;
   }
@@ -157,11 +164,12 @@ class Columns {
     if (!rows) return;
     with_row_type(rows.dtype, [&]<class T>(T) {
       T* to = start<T>(rows, row);
+      with_step(rows, [&](auto step) {
 #pragma unroll
-      for (int vector = 0; vector < kVectors; ++vector) {
-        if (has(vector * kVectorWidth))
-          narrow<T>(values, vector).store(to + vector * stride_ * column_stride(rows));
-      }
+        for (int vector = 0; vector < kVectors; ++vector) {
+          if (has(vector * kVectorWidth)) narrow<T>(values, vector).store(to + vector * step);
+        }
+      });
     });
   }
 
@@ -199,6 +207,9 @@ class Columns {
   /// The thread's place in its group. In aligned rows, that is all threads of the block's row.
   __device__ static int lane() { return kAligned ? threadIdx.x : threadIdx.x % gpu::kWarpSize; }
 
+  /// Divides by a group's threads, which are a power of two.
+  __device__ int in_groups(int count) const { return count >> (__ffs(stride_) - 1); }
+
   __device__ static int misalignment(const void* address) {
     return static_cast<int>(reinterpret_cast<uintptr_t>(address) % 16);
   }
@@ -206,9 +217,9 @@ class Columns {
   /// The group's part of a stage, which has room for one unit more than its columns fill.
   template <class T>
   __device__ std::byte* take_units(std::byte*& stage) const {
-    const int bytes = stride_ * kCount * sizeof(T) + 16, shift = __ffs(stride_) - 1;
-    std::byte* own = stage + (block_thread() >> shift) * bytes;
-    stage += (block_threads() >> shift) * bytes;
+    const int bytes = stride_ * kCount * sizeof(T) + 16;
+    std::byte* own = stage + in_groups(block_thread()) * bytes;
+    stage += in_groups(block_threads()) * bytes;
     return own;
   }
 
@@ -226,6 +237,16 @@ class Columns {
       const int at = (i * stride_ + lane()) * 16;
       if (i < kUnits || lane() == 0) gpu::copy_part_async(to + at, from + at, bytes - at);
     }
+  }
+
+  /// Calls `body` with the elements from one of the thread's vectors to its next. Single columns
+  /// would spend most of their time on addresses, so their usual step is a constant.
+  template <class Body>
+  __device__ void with_step(const Rows& rows, const Body& body) const {
+    const auto step = stride_ * column_stride(rows);
+    if (!kAligned && step == gpu::kWarpSize)
+      return body(std::integral_constant<int, gpu::kWarpSize>{});
+    body(step);
   }
 
   __device__ int at(int i) const { return first_ + i / kVectorWidth * stride_ + i % kVectorWidth; }
@@ -269,6 +290,8 @@ class Columns {
   }
 
   int width_, stride_, first_;
+  /// In unaligned rows, the thread's columns from this one on lie past the end.
+  int owned_;
 };
 
 }  // namespace hotlayers::norms

@@ -22,6 +22,7 @@ SHAPES = [
     (4096, 16384),
     (1024, 65536),
 ]
+UNALIGNED = [(262144, 67), (65536, 383), (32768, 1001), (16384, 4097)]
 SMALL = (64, 4096)
 TINY = (8, 256)
 CHAIN = 24
@@ -75,6 +76,10 @@ def cases(device: torch.device, scans: Path | None) -> Iterator[Case]:
     for (layer, (what, training)), shape in itertools.product(layers, SHAPES):
         call = functools.partial(prepare, device, layer, shape, training)
         yield Case(f"{layer}, {what}", "{} x {}".format(*shape), libraries, call, cold_time)
+    for (what, training), shape in itertools.product(PASSES.items(), UNALIGNED):
+        call = functools.partial(prepare, device, "LayerNorm", shape, training)
+        name = "{} x {}".format(*shape)
+        yield Case(f"Unaligned rows, {what}", name, [*libraries[:2], FLOOR], call, cold_time)
     for layer, (what, training) in layers:
         call = functools.partial(prepare, device, layer, SMALL, training)
         yield Case(
