@@ -8,7 +8,7 @@ from torch import Tensor
 
 _LEAST_PADDING = {"cpu": 2**16, "cuda": 2**22}
 """The cells of padding that repay packing, which takes a dozen of torch's calls."""
-_LEAST_TO_READ_BACK = 2**24
+_LEAST_TO_READ_BACK = 2**25
 """The cells of a batch that runs long enough to repay waiting for lengths that lie on the GPU."""
 
 
@@ -33,10 +33,9 @@ def lengths_to_pack(input: Tensor, lengths: Tensor, cells_per_row: int) -> Tenso
         return None
     if lengths.shape != (batch,) or lengths.dtype not in (torch.int32, torch.int64):
         return None
+    # A graph can neither wait for lengths nor copy the rows' numbers from the host.
     if input.is_cuda and torch.cuda.is_current_stream_capturing():
-        return (
-            None  # A graph can neither wait for lengths nor copy the rows' numbers from the host.
-        )
+        return None
     if not lengths.is_cpu:
         if lengths.device != input.device or cells < _LEAST_TO_READ_BACK:
             return None

@@ -135,9 +135,9 @@ bool takes_step_in_warps(const Problem& problem, int inputs, bool suits_gemm, in
   if (problem.batch <= 16) return true;
   if (suits_gemm) return false;
   // It uses no tensor cores, so its arithmetic must take less than the launches that packing adds.
-  // A warp's trip over 256 of the depth is about 250 instructions, or this many nanoseconds of its
-  // multiprocessor. Its sums and cells take as long as two more trips.
-  constexpr double kTrip = 40;
+  // A warp's trip over 256 of the depth takes this many nanoseconds of its multiprocessor.
+  // Its sums and cells take as long as two more trips.
+  constexpr double kTrip = 65;
   const int trips = ceil_div(inputs, 256) + ceil_div(problem.units, 256) + 2;
   const double warps = 1.0 * problem.units * ceil_div(problem.batch, kWarpSequences);
   return warps * trips * kTrip / multiprocessors <= kLaunchPair;
