@@ -29,7 +29,8 @@ __device__ inline uint64_t swizzled_tile_descriptor(uint32_t shared_address, int
   descriptor.bitfield.leading_byte_offset_ = panel_bytes / 16;
   descriptor.bitfield.stride_byte_offset_ = 8 * kPanelRowBytes / 16;
   descriptor.bitfield.layout_type_ = static_cast<uint8_t>(cute::SM90::GMMA::LayoutType::B128);
-  return descriptor.desc_ | shared_address / 16;
+  // In a cluster, an address also holds its block's rank, which would spill into the next field.
+  return descriptor.desc_ | shared_address / 16 % (1 << 14);
 }
 
 /// The address lies in the low word, and sparing the carry saves an instruction per operand.

@@ -267,6 +267,7 @@ TEST_P(Conv2d, EveryPlanIsRight) {
                    {.stride = {2, 1}, .padding = {1, 3}},
                    DType::kFloat16,
                    true},
+             Layer{{1, 9, 9, 70}, 130, {3, 3}, padded},
              Layer{{7, 21, 30, 64}, 72, {3, 3}, strided, DType::kFloat16, true},
              Layer{{9, 14, 14, 200}, 264, {1, 1}, {}, DType::kBFloat16, true},
              Layer{{9, 27, 28, 64}, 128, {1, 1}, {.stride = {2, 2}}, DType::kFloat16, true},

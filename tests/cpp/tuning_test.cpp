@@ -128,6 +128,22 @@ void expect_exact_cover(const conv::GradSplit& split) {
   EXPECT_LT(last_offset, split.partial_offset(split.blocks(), split.tiles()));
 }
 
+TEST(Tuning, SharesRowsOfTapsWhereThatMeasuredFaster) {
+  const auto layer = [](int size, int channels) {
+    const conv::Axis axis{size, size, 3, 1, 1, 1};
+    return conv::Problem{
+        conv::Problem::Pass::kForward, 256, axis, axis, channels, channels, DType::kFloat16};
+  };
+  EXPECT_EQ(concat(plan_conv(layer(56, 64), kH100, false)), "hopper 64x256 with a halo");
+  EXPECT_EQ(concat(plan_conv(layer(7, 512), kH100, false)), "hopper 128x192");
+  const auto gradient = [&](int size, int channels) {
+    return concat(plan_weight_grad(layer(size, channels), kH100, false));
+  };
+  EXPECT_EQ(gradient(56, 64), "hopper 576x64 by 3, 1 tiles on 132 blocks");
+  EXPECT_EQ(gradient(14, 256), "hopper 128x256 by 2, 18 tiles on 126 blocks");
+  EXPECT_EQ(gradient(7, 512), "hopper 576x64 by 3, 64 tiles on 128 blocks that finish");
+}
+
 TEST(Tuning, EveryDenseConvolutionPlanFitsTheCard) {
   std::mt19937 random(5);
   for (int i = 0; i < 720; ++i) {
@@ -210,8 +226,8 @@ TEST(Tuning, TakesASingleStepInWarpsUnlessTensorCoresRepayTheirLaunches) {
   EXPECT_TRUE(in_warps(16, 4096, true));
   EXPECT_TRUE(in_warps(16, 4096, false));
   EXPECT_FALSE(in_warps(17, 128, true));
-  EXPECT_TRUE(in_warps(256, 128, false));
-  EXPECT_FALSE(in_warps(256, 128, false, 16));
+  EXPECT_TRUE(in_warps(128, 128, false));
+  EXPECT_FALSE(in_warps(128, 128, false, 16));
   EXPECT_FALSE(in_warps(256, 1024, false));
 }
 

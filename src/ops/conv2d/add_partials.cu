@@ -3,6 +3,7 @@
 #include "gpu/runtime.cuh"
 #include "gpu/types.cuh"
 #include "ops/conv2d/launches.h"
+#include "ops/conv2d/store_gradient.cuh"
 
 namespace hotlayers::conv {
 namespace {
@@ -61,13 +62,7 @@ __global__ void __launch_bounds__(kThreads) add_tiles(const __grid_constant__ Pa
   __syncthreads();
   if (threadIdx.y != 0 || !exists) return;
   for (int other = 1; other < blockDim.y; ++other) add(totals[other * blockDim.x + threadIdx.x]);
-
-  gpu::Vector<Result, kVectorWidth> rounded;
-#pragma unroll
-  for (int i = 0; i < kVectorWidth; ++i) rounded[i] = static_cast<Result>(total[i]);
-  p.layout.for_each_piece(output, tap, input, [&](int64_t at, int i, auto size) {
-    gpu::Vector<Result, size>::load(&rounded[i]).store(static_cast<Result*>(p.result) + at);
-  });
+  store_gradient(p.layout, static_cast<Result*>(p.result), output, tap, input, total);
 }
 
 }  // namespace

@@ -15,6 +15,12 @@ ConstTensorView by_tap(const ConstTensorView& weight, const Problem& problem) {
            problem.is_transposed() ? 1 : by_output}};
 }
 
+int64_t partial_bytes(const WeightGradPlan& plan) {
+  if (!plan.leaves_partial_sums()) return 0;
+  return plan.split.partial_offset(plan.split.blocks(), plan.split.tiles()) *
+         size_of(accumulator_type(plan.problem.dtype));
+}
+
 }  // namespace
 
 ConvBuffers::ConvBuffers(Arena& arena, const ConvTask& task, const ConvPlan& plan)
@@ -41,8 +47,7 @@ WeightGradBuffers::WeightGradBuffers(Arena& arena, const WeightGradTask& task,
                                      const WeightGradPlan& plan)
     : input(arena, task.input, task.prologue, Fold::of(task.problem)),
       output_grad(arena, task.output_grad),
-      partials(arena.take(plan.split.partial_offset(plan.split.blocks(), plan.split.tiles()) *
-                          size_of(accumulator_type(task.problem.dtype)))) {}
+      partials(arena.take(partial_bytes(plan))) {}
 
 PointwiseBuffers::PointwiseBuffers(Arena& arena, const PointwiseTask& task,
                                    const PointwisePlan& plan)
@@ -91,11 +96,12 @@ void run_cuda(const Context& context, const WeightGradTask& task, const WeightGr
   if (std::holds_alternative<HopperGradConfig>(plan.config)) {
     launch_hopper(context, plan, buffers);
   } else if (std::holds_alternative<HaloGradConfig>(plan.config)) {
-    launch_halo(context, plan, buffers);
+    launch_halo(context, task, plan, buffers);
   } else {
     launch_portable(context, plan, buffers);
   }
-  add_partials(context, task.weight_grad, task.problem, plan.split, buffers.partials);
+  if (plan.leaves_partial_sums())
+    add_partials(context, task.weight_grad, task.problem, plan.split, buffers.partials);
 }
 
 void run_cuda(const Context& context, const PointwiseTask& task, const PointwisePlan& plan) {

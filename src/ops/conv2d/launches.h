@@ -48,7 +48,8 @@ void launch_portable(const Context& context, const WeightGradPlan& plan,
                      const WeightGradBuffers& buffers);
 HOTLAYERS_HOPPER_ONLY void launch_hopper(const Context& context, const WeightGradPlan& plan,
                                          const WeightGradBuffers& buffers);
-HOTLAYERS_HOPPER_ONLY void launch_halo(const Context& context, const WeightGradPlan& plan,
+HOTLAYERS_HOPPER_ONLY void launch_halo(const Context& context, const WeightGradTask& task,
+                                       const WeightGradPlan& plan,
                                        const WeightGradBuffers& buffers);
 HOTLAYERS_HOPPER_ONLY void launch_hopper(const Context& context, const PointwiseTask& task,
                                          const PointwisePlan& plan,

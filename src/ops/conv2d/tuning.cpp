@@ -68,10 +68,10 @@ Rank rank(const WeightGradPlan& plan, const DeviceFacts& device) {
   }
   // Partial sums are written, and read again, at about 16 bytes a cycle.
   const double partials = static_cast<double>(split.partial_offset(split.blocks(), split.tiles())) /
-                          device.multiprocessors / 2;
-  // A lone consumer leaves the tensor cores idle between its steps.
-  const double waves =
-      ceil_div(split.blocks(), device.multiprocessors) * (plan.consumers == 1 ? 1.1 : 1);
+                          device.multiprocessors / (plan.leaves_partial_sums() ? 2 : 8);
+  // The tensor cores idle between a lone consumer's steps, and while a block changes its tile.
+  const double waves = ceil_div(split.blocks(), device.multiprocessors) *
+                       (plan.consumers == 1 ? 1.1 : 1) * (split.crosses_tiles() ? 1.12 : 1);
   return {false, partials + waves * static_cast<double>(split.block_steps) * step_pixels *
                                 product_cycles(split.tile_inputs, split.tile_outputs, loaded)};
 }
@@ -148,7 +148,8 @@ std::ostream& operator<<(std::ostream& out, const WeightGradPlan& plan) {
   const GradSplit& split = plan.split;
   return out << (plan.consumers > 0 ? "hopper " : "portable ") << split.tile_inputs << 'x'
              << split.tile_outputs << " by " << plan.consumers << ", " << split.tiles()
-             << " tiles on " << split.blocks() << " blocks";
+             << " tiles on " << split.blocks() << " blocks"
+             << (plan.leaves_partial_sums() ? "" : " that finish");
 }
 
 std::vector<ConvPlan> candidate_conv_plans(const Problem& problem, const DeviceFacts& device,
@@ -202,9 +203,16 @@ std::vector<WeightGradPlan> candidate_weight_grad_plans(const Problem& problem,
       add_splits({seen, config, tiles, consumers, stages, *table});
     }
   }
-  if (const auto halo = halo_table(seen); halo && seen.y.kernel == kRowTaps) {
-    add_splits(
-        {seen, HaloGradConfig{}, halo_tiling(seen), kRowTaps, HaloGradConfig::kStages, *halo});
+  const auto halo = halo_table(seen);
+  if (!halo || seen.y.kernel != kRowTaps) return plans;
+  const GradSplit tiles = halo_tiling(seen);
+  add_splits({seen, HaloGradConfig{}, tiles, kRowTaps, HaloGradConfig::kStages, *halo});
+  // Larger clusters would leave multiprocessors idle.
+  const GradSplit pairs =
+      split_by_tile(tiles, 2 * std::min(tiles.tiles(), device.resident_clusters[2]));
+  if (device.resident_clusters[2] > 0) {
+    plans.push_back({seen, HaloGradConfig{pairs.blocks() / pairs.tiles()}, pairs, kRowTaps,
+                     HaloGradConfig::kStages, *halo});
   }
   return plans;
 }

@@ -42,7 +42,6 @@ inline constexpr auto kHopperConfigs = std::to_array<HopperConfig>({
     {128, 192, 4},
     {128, 128, 6},
     {64, 256, 4},
-    {128, 192, 6, true},
     {64, 256, 7, true},
 });
 
@@ -86,6 +85,9 @@ struct HaloGradConfig {
   static constexpr int kStepPixels = 64, kStages = 6;
   static constexpr int kStageBytes = (kRowTaps * (kStepPixels + kHaloPixels) + kStepPixels) * 128;
   static constexpr int kSharedBytes = kStages * kStageBytes + kHopperSpareBytes;
+
+  /// If it is not 0, a tile has this many blocks. They form a cluster, and finish the gradient.
+  int cluster = 0;
 };
 
 /// The sparse convolution's portable products that are also compiled for this one.
@@ -114,13 +116,15 @@ struct GradSplit {
     return static_cast<int>(ceil_div(int64_t{tiles()} * tile_stride, block_steps));
   }
 
+  /// Whether a block's stretch may go on from one tile to the next.
+  HOTLAYERS_HOST_DEVICE bool crosses_tiles() const { return tile_stride % block_steps != 0; }
+
   HOTLAYERS_HOST_DEVICE int block_at(int tile, int step) const {
     return static_cast<int>((int64_t{tile} * tile_stride + step) / block_steps);
   }
 
   HOTLAYERS_HOST_DEVICE int64_t partial_offset(int block, int tile) const {
-    // Where stretches cross from tile to tile, some blocks need more than one.
-    const int64_t index = tile_stride % block_steps == 0 ? block : int64_t{block} + tile;
+    const int64_t index = crosses_tiles() ? int64_t{block} + tile : block;
     return index * tile_inputs * tile_outputs;
   }
 
@@ -143,6 +147,11 @@ struct WeightGradPlan {
   /// For sm_90.
   int consumers = 0, stages = 0;
   TapTable table{};
+
+  bool leaves_partial_sums() const {
+    const auto* halo = std::get_if<HaloGradConfig>(&config);
+    return halo == nullptr || halo->cluster == 0;
+  }
 };
 
 /// One compiled sm_90 kernel for both gradients of a 1x1 layer with up to these outputs.

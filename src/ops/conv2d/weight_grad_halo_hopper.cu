@@ -1,6 +1,9 @@
 // The weight gradient of a 3x3 layer on sm_90a, where each row of taps shares a panel of the input.
 
+#include <cooperative_groups.h>
+
 #include "ops/conv2d/pipeline.cuh"
+#include "ops/conv2d/store_gradient.cuh"
 
 namespace hotlayers::conv {
 namespace {
@@ -14,7 +17,11 @@ struct Parameters {
   /// It walks the same slots, and brings zeros for the gaps.
   gpu::WindowMap output_grad;
   GradSplit split;
+  /// It is null if a cluster has the whole of a tile, and writes the gradient.
   float* partials;
+  WeightLayout layout;
+  void* gradient;
+  DType gradient_type;
 };
 
 /// Each of three consumer warpgroups sums one row of taps, for 64 inputs and 64 outputs.
@@ -29,8 +36,16 @@ class WeightGradient {
   };
   static_assert(sizeof(Stage) == HaloGradConfig::kStageBytes);
 
+  static constexpr int kColumns = kRowTaps * kRowTaps * kPanelColumns;
+  static constexpr int kConsumerThreads = kRowTaps * kWarpgroupThreads;
+  /// The padding keeps the rows of one store in different banks.
+  static constexpr int kPitch = kColumns + 8;
+
   struct Shared {
-    Stage stages[kStages];
+    union {
+      Stage stages[kStages];
+      float sums[kPanelColumns][kPitch];
+    };
     Ring ring;
   };
 
@@ -116,22 +131,64 @@ class WeightGradient {
         arrive_as_warp(shared_.ring.drained[turn.stage]);
       }
       gpu::pin_registers(sums);
-      store(sums, p_.partials + p_.split.partial_offset(blockIdx.x, tile) +
-                      row * kRowTaps * kPanelColumns);
+      if (p_.partials != nullptr)
+        return store<kColumns>(sums, p_.partials + p_.split.partial_offset(blockIdx.x, tile), row);
+      // The other consumers may still be reading the stages.
+      asm volatile("bar.sync 1, %0;" ::"n"(kConsumerThreads) : "memory");
+      store<kPitch>(sums, shared_.sums[0], row);
+      finish(tile);
     });
   }
 
   /// A lane holds two neighbouring columns of each 8, for two outputs that are eight apart.
-  template <int kTiles>
-  __device__ static void store(const float (&sums)[kTiles][4], float* to) {
-    constexpr int kRow = kRowTaps * kRowTaps * kPanelColumns;
+  template <int kRow, int kTiles>
+  __device__ static void store(const float (&sums)[kTiles][4], float* to, int tap_row) {
     const int lane = gpu::lane_index();
+    to += tap_row * kTiles * 8;
     to += (gpu::warp_index() % gpu::kWarpgroupWarps * 16 + lane / 4) * kRow + lane % 4 * 2;
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile, to += 8) {
       *reinterpret_cast<float2*>(to) = {sums[tile][0], sums[tile][1]};
       *reinterpret_cast<float2*>(to + 8 * kRow) = {sums[tile][2], sums[tile][3]};
     }
+  }
+
+  /// The blocks of a cluster share out the tile's outputs, and read each other's sums.
+  __device__ void finish(int tile) const {
+    constexpr int kWidth = WeightLayout::kVectorWidth;
+    constexpr int kStride = kConsumerThreads * kWidth, kSize = kPanelColumns * kColumns;
+    static_assert(kSize % (2 * kStride) == 0);
+    using Sums = gpu::Vector<float, kWidth>;
+    const auto cluster = cooperative_groups::this_cluster();
+    const int blocks = cluster.num_blocks(), rank = cluster.block_rank();
+    const int first = rank * kSize / 2 + threadIdx.x * kWidth;
+    const auto sums_at = [&](int at) { return &shared_.sums[at / kColumns][at % kColumns]; };
+    cluster.sync();
+    if (blocks > 1) {
+      Sums others[kSize / 2 / kStride];
+#pragma unroll
+      for (int i = 0; i < std::size(others); ++i)
+        others[i] = Sums::load(cluster.map_shared_rank(sums_at(first + i * kStride), rank ^ 1));
+#pragma unroll
+      for (int i = 0; i < std::size(others); ++i) {
+        Sums total = Sums::load(sums_at(first + i * kStride));
+#pragma unroll
+        for (int j = 0; j < kWidth; ++j) total[j] += others[i][j];
+        total.store(sums_at(first + i * kStride));
+      }
+    }
+    // A block's memory must outlast the other's reads.
+    auto token = cluster.barrier_arrive();
+    const int output = tile / p_.split.input_tiles * kPanelColumns, input = first_input(tile);
+    gpu::dispatch_float(p_.gradient_type, [&]<class Result>(Result) {
+#pragma unroll 1
+      for (int at = first; at < (rank + 1) * kSize / blocks; at += kStride) {
+        store_gradient(p_.layout, static_cast<Result*>(p_.gradient), output + at / kColumns,
+                       at % kColumns / kPanelColumns, input + at % kPanelColumns,
+                       Sums::load(sums_at(at)));
+      }
+    });
+    cluster.barrier_wait(std::move(token));
   }
 
   const Parameters& p_;
@@ -146,18 +203,23 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 }  // namespace
 
-void launch_halo(const Context& context, const WeightGradPlan& plan,
+void launch_halo(const Context& context, const WeightGradTask& task, const WeightGradPlan& plan,
                  const WeightGradBuffers& buffers) {
   const Walk walk(plan.problem, true);
-  const Parameters parameters{{buffers.input, walk, plan.table, kPixels + kHaloPixels},
-                              {buffers.output_grad.view(),
-                               {0, 1, walk.y.positions.value()},
-                               {0, 1, walk.x.positions.value()},
-                               kPixels},
-                              plan.split,
-                              static_cast<float*>(buffers.partials)};
+  const Parameters parameters{
+      {buffers.input, walk, plan.table, kPixels + kHaloPixels},
+      {buffers.output_grad.view(),
+       {0, 1, walk.y.positions.value()},
+       {0, 1, walk.x.positions.value()},
+       kPixels},
+      plan.split,
+      plan.leaves_partial_sums() ? static_cast<float*>(buffers.partials) : nullptr,
+      WeightLayout(task.weight_grad, task.problem),
+      task.weight_grad.data,
+      task.weight_grad.dtype};
   const gpu::LaunchShape shape{dim3(plan.split.blocks()), kBlockThreads,
-                               HaloGradConfig::kSharedBytes, context.stream};
+                               HaloGradConfig::kSharedBytes, context.stream,
+                               std::get<HaloGradConfig>(plan.config).cluster};
   dispatch_half(plan.problem.dtype, [&]<class T>(T) {
     gpu::launch(halo_weight_grad<T>, shape.with_dependent_launch(), parameters);
   });
