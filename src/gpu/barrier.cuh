@@ -7,6 +7,12 @@
 
 namespace hotlayers::gpu {
 
+/// A barrier for this many of a block's threads, in whole warps. Only one such set may use it.
+template <int kThreads>
+__device__ void sync_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
 /// An mbarrier in shared memory, for sm_90.
 class Barrier {
  public:

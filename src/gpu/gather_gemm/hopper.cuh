@@ -176,8 +176,6 @@ class HopperGatherGemm {
     }
     __pipeline_commit();
     __pipeline_wait_prior(0);
-    // Other blocks will write where these copies did.
-    if (splits() > 1) cooperative_groups::this_cluster().sync();
   }
 
   /// Eight lanes copy a row, so each instruction moves four whole cache lines.
@@ -282,42 +280,39 @@ class HopperGatherGemm {
     }
   }
 
-  /// Each warp's rows fall to one block of the cluster. The others send theirs into its stages,
-  /// which are free by then. Returns whether this block has the warp's total.
+  /// Each warp's rows fall to one block of the cluster. The others leave theirs in their stages,
+  /// which are free by then, for it to read. Returns whether this block has the warp's total.
   __device__ __forceinline__ bool add_splits(Result& result) {
     using Share = Vector<typename Result::Sum, 4>;
     constexpr int kTiles = Shape::kColumns / 8;
     constexpr int kWarpUnits = kConsumerSubtiles * kTiles * kWarpSize;
-    static_assert(std::ranges::all_of(kGemmSplits, [](int splits) {
-      return round_up(kConsumerWarps, splits) * kWarpUnits * sizeof(Share) <=
-             sizeof(Shared::stages);
-    }));
+    static_assert(kConsumerWarps * kWarpUnits * sizeof(Share) <= sizeof(Shared::stages));
     const auto cluster = cooperative_groups::this_cluster();
     const int splits = this->splits();
     const int owner = warp_index() % splits;
-    Share* shares = reinterpret_cast<Share*>(shared_.stages) + (warp_index() - owner) * kWarpUnits +
-                    lane_index();
-    cluster.sync();
+    Share* own =
+        reinterpret_cast<Share*>(shared_.stages) + warp_index() * kWarpUnits + lane_index();
+    sync_threads<kConsumerWarps * kWarpSize>();
     if (split() != owner) {
-      Share* to = cluster.map_shared_rank(shares + split() * kWarpUnits, owner);
 #pragma unroll
       for (int i = 0; i < kConsumerSubtiles * kTiles; ++i) {
         const auto& sums = result.sums[i / kTiles][i % kTiles];
-        to[i * kWarpSize] = {sums[0], sums[1], sums[2], sums[3]};
+        own[i * kWarpSize] = {sums[0], sums[1], sums[2], sums[3]};
       }
     }
     cluster.sync();
-    if (split() != owner) return false;
-    for (int other = 0; other < splits; ++other) {
+    for (int other = 0; other < splits && split() == owner; ++other) {
       if (other == owner) continue;
+      const Share* shares = cluster.map_shared_rank(own, other);
 #pragma unroll
       for (int i = 0; i < kConsumerSubtiles * kTiles; ++i) {
         auto& sums = result.sums[i / kTiles][i % kTiles];
-        const Share share = shares[other * kWarpUnits + i * kWarpSize];
+        const Share share = shares[i * kWarpSize];
         sums[0] += share[0], sums[1] += share[1], sums[2] += share[2], sums[3] += share[3];
       }
     }
-    return true;
+    cluster.sync();  // A block's memory must outlast the others' reads.
+    return split() == owner;
   }
 
   /// Whether a tap's last step has only its first slices in use, as for 96 channels.

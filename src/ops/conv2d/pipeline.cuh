@@ -45,9 +45,7 @@ __device__ inline void arrive_as_warp(gpu::Barrier& barrier) {
 }
 
 /// For the one warpgroup of a block that needs it.
-__device__ inline void sync_warpgroup() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kWarpgroupThreads) : "memory");
-}
+__device__ inline void sync_warpgroup() { gpu::sync_threads<kWarpgroupThreads>(); }
 
 /// The images that a kernel gathers from.
 struct Source {

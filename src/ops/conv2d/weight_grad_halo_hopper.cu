@@ -134,7 +134,7 @@ class WeightGradient {
       if (p_.partials != nullptr)
         return store<kColumns>(sums, p_.partials + p_.split.partial_offset(blockIdx.x, tile), row);
       // The other consumers may still be reading the stages.
-      asm volatile("bar.sync 1, %0;" ::"n"(kConsumerThreads) : "memory");
+      gpu::sync_threads<kConsumerThreads>();
       store<kPitch>(sums, shared_.sums[0], row);
       finish(tile);
     });

@@ -46,7 +46,9 @@ double hopper_time(const GemmConfig& config, const ConvProblem& problem,
   const double area = config.tile_rows * config.tile_columns / 16384.0;
   const double step = 0.09 + 0.21 * area * (config.has_tails ? 3 : 1) + config.tile_rows / 1440.0;
   const double steps = problem.taps * ceil_div(input_bytes(problem), config.step_bytes);
-  const double alone = steps * step / config.splits + 0.74 * area;
+  // In 8 bits the widest tile measured no faster than its transpose, and up to 18% slower.
+  const double excess = problem.dtype == DType::kInt8 && config.tile_columns == 256 ? 1.18 : 1;
+  const double alone = excess * steps * step / config.splits + 0.74 * area;
   const int64_t tiles = ceil_div(problem.rows, config.tile_rows) *
                         ceil_div(problem.output_channels, config.tile_columns);
   // Most tiles lack some taps, so a round of them takes less than the dearest.
