@@ -163,8 +163,9 @@ class WeightGradient {
     const int blocks = cluster.num_blocks(), rank = cluster.block_rank();
     const int first = rank * kSize / 2 + threadIdx.x * kWidth;
     const auto sums_at = [&](int at) { return &shared_.sums[at / kColumns][at % kColumns]; };
-    cluster.sync();
+    gpu::sync_threads<kConsumerThreads>();
     if (blocks > 1) {
+      cluster.sync();
       Sums others[kSize / 2 / kStride];
 #pragma unroll
       for (int i = 0; i < std::size(others); ++i)

@@ -20,7 +20,7 @@ class ClusterExchange {
   __device__ explicit ClusterExchange(const Scratch&) {}
 
   __device__ void begin() const {
-    if (threadIdx.x < 2) buffer_of(threadIdx.x).arrived.init(1);
+    if (threadIdx.x == 0) buffer_of(0).arrived.init(1), buffer_of(1).arrived.init(1);
     cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
     cooperative_groups::this_cluster().sync();
   }
