@@ -68,22 +68,11 @@ Tensor inference_op(const Tensor& input, const Tensor& weight, const Optional& p
                   .prologue = prologue_of(prologue),
                   .relu = relu};
   const Dims shape = conv2d_output_shape(args.input.shape, args.weight.shape, args.options);
-  const bool is_double = args.input.dtype == DType::kFloat64;
-  const Tensor coefficients =
-      new_tensor(input, {4, shape[3]}, is_double ? ScalarType::Double : ScalarType::Float);
-  batch_norm_coefficients(call.context(),
-                          {.rows = 0,
-                           .coefficients = view_of("batch_norm: coefficients", coefficients),
-                           .weight = view_of("batch_norm: weight", norm_weight),
-                           .bias = view_of("batch_norm: bias", norm_bias),
-                           .running_mean = view_of("batch_norm: running_mean", mean),
-                           .running_variance = view_of("batch_norm: running_var", variance),
-                           .epsilon = epsilon});
-
+  args.batch_norm = {
+      view_of("batch_norm: running_mean", mean), view_of("batch_norm: running_var", variance),
+      view_of("batch_norm: weight", norm_weight), view_of("batch_norm: bias", norm_bias), epsilon};
   const Tensor output = new_images(input, shape);
   args.output = channels_last("conv2d: output", output);
-  args.scale = row_of("conv2d: scale", coefficients, 0);
-  args.shift = row_of("conv2d: shift", coefficients, 1);
   if (residual) args.residual = channels_last("conv2d: residual", *residual);
   conv2d(call.with_workspace(conv2d_workspace(call.context(), args)), args);
   return output;

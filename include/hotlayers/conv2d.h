@@ -31,7 +31,7 @@ struct Conv2dPrologue {
   ConstTensorView scale, shift;
 };
 
-/// output = relu(scale * convolution + shift + residual)
+/// output = relu(batch_norm(scale * convolution + shift) + residual)
 struct Conv2dArgs {
   ConstTensorView input;
   /// [Cout, kernel height, kernel width, Cin / groups], of any floating type. It is rounded to the
@@ -49,6 +49,8 @@ struct Conv2dArgs {
   bool relu = false;
   /// float64 [2, Cout]: receives each output channel's sum and sum of squares.
   std::optional<TensorView> sums;
+  /// It folds into the scale and the shift, at no cost.
+  std::optional<FrozenBatchNorm> batch_norm;
 };
 
 HOTLAYERS_API Dims conv2d_output_shape(const Dims& input, const Dims& weight,

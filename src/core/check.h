@@ -79,6 +79,13 @@ class Check {
     writable("output", args.output);
     if (args.scale) floats("scale", *args.scale, {channels});
     if (args.shift) floats("shift (the bias)", *args.shift, {channels});
+    if (const auto& norm = args.batch_norm) {
+      floats("the norm's running_mean", norm->running_mean, {channels});
+      floats("the norm's running_variance", norm->running_variance, {channels});
+      if (norm->weight) floats("the norm's weight", *norm->weight, {channels});
+      if (norm->bias) floats("the norm's bias", *norm->bias, {channels});
+      that(norm->epsilon >= 0, "epsilon is ", norm->epsilon, ", expected 0 or more");
+    }
     if (args.residual) {
       tensor("residual", *args.residual, shape, {dtype});
       same_or_disjoint("output", args.output, "residual", *args.residual);

@@ -86,7 +86,8 @@ class Case {
         input_shift_(
             random_tensor(device, accumulator_type(layer.dtype), {layer.input[3]}, random)),
         scale_(random_tensor(device, DType::kFloat32, {layer.outputs}, random)),
-        shift_(random_tensor(device, DType::kBFloat16, {layer.outputs}, random)) {
+        shift_(random_tensor(device, DType::kBFloat16, {layer.outputs}, random)),
+        variance_(device, DType::kFloat16, {layer.outputs}, Values(layer.outputs, 3.75)) {
     if (layer.fused) prologue_ = {input_scale_.view(), input_shift_.view()};
     multiply();
   }
@@ -103,6 +104,8 @@ class Case {
       args.residual = output_grad_.view();
       args.relu = true;
     }
+    if (has_norm())
+      args.batch_norm = {scale_.view(), variance_.view(), shift_.view(), scale_.view(), 0.25};
     run(args);
 
     const Values actual = output.read();
@@ -136,6 +139,9 @@ class Case {
   }
 
  private:
+  /// So some layers have it beside a scale and a shift, and some alone.
+  bool has_norm() const { return layer_.input[0] % 2 == 1; }
+
   Conv2dBackwardArgs backward_args() const {
     return {input_.view(), weight_.view(), output_grad_.view(), layer_.options, prologue_, {},
             layer_.fused};
@@ -175,15 +181,19 @@ class Case {
     });
     const Values scale = scale_.read();
     const Values shift = shift_.read();
-    for (size_t i = 0; i < output_.size() && layer_.fused; ++i) {
-      output_[i] =
-          std::max(output_[i] * scale[i % shape[0]] + shift[i % shape[0]] + output_grad[i], 0.0);
+    for (size_t i = 0; i < output_.size(); ++i) {
+      const double own_scale = scale[i % shape[0]];
+      const double own_shift = shift[i % shape[0]];
+      double& value = output_[i];
+      if (layer_.fused) value = value * own_scale + own_shift;
+      if (has_norm()) value = (value - own_scale) / 2 * own_shift + own_scale;
+      if (layer_.fused) value = std::max(value + output_grad[i], 0.0);
     }
   }
 
   Layer layer_;
   Device device_;
-  Tensor input_, weight_, output_grad_, input_scale_, input_shift_, scale_, shift_;
+  Tensor input_, weight_, output_grad_, input_scale_, input_shift_, scale_, shift_, variance_;
   std::optional<Conv2dPrologue> prologue_;
   Values output_, input_grad_, weight_grad_;
 };

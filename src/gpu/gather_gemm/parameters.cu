@@ -1,9 +1,9 @@
-#include "core/batch_norm_formulas.h"
 #include "gpu/gather_gemm/layouts.cuh"
 #include "gpu/gather_gemm/parameters.h"
 #include "gpu/int8.cuh"
 #include "gpu/jobs.cuh"
 #include "gpu/mma.cuh"
+#include "gpu/scale_and_shift.cuh"
 
 namespace hotlayers::gpu {
 namespace {
@@ -23,10 +23,7 @@ struct PackJob {
   int group_inputs, group_outputs, outputs;
   /// Half a unit comes from one aligned load.
   bool is_vectorized;
-  PerColumn scale, shift;
-  /// The batch norm's parameters, if there is one.
-  PerColumn mean, variance, norm_weight, norm_bias;
-  double epsilon;
+  ScaleAndShift columns;
 
   __host__ __device__ int step_units() const {
     return packed.config.step_weight_bytes() / kUnitBytes;
@@ -129,16 +126,8 @@ __device__ void pack_weights(const JobOf<T>& job, const Place& place) {
 template <class T>
 __device__ void pack_scale_and_shift(const JobOf<T>& job, int column) {
   using Sum = Accumulator<T>;
-  Sum scale = 0, shift = 0;
-  if (column < job.outputs) {
-    scale = job.scale.load(column, Sum{1});
-    shift = job.shift.load(column, Sum{0});
-    if (job.mean.values.data != nullptr) {
-      batch_norm::fold({job.mean.load(column, 0.0), job.variance.load(column, 1.0)},
-                       job.norm_weight.load(column, 1.0), job.norm_bias.load(column, 0.0),
-                       job.epsilon, scale, shift);
-    }
-  }
+  auto [scale, shift] =
+      column < job.outputs ? job.columns.template load<Sum>(column) : ScaleAndShift::Column<Sum>{};
   if constexpr (kIsInt8<T>) {
     if (column < job.outputs) {
       scale *= int8::product_scale(job.input_amax.load(0, 0.F), job.weight_amax.load(column, 0.F));
@@ -186,8 +175,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 PackJob job_of(const PackTask& task, int most_taps) {
-  const auto& [weight, scale, shift, batch_norm, amax] = task.parameters;
-  const FrozenBatchNorm norm = batch_norm.value_or(FrozenBatchNorm{});
+  const ConstTensorView& weight = task.parameters.weight;
   const int64_t half_size = kUnitBytes / 2 / size_of(task.packed.dtype);
   const int64_t offsets = reinterpret_cast<intptr_t>(weight.data) / size_of(weight.dtype) |
                           weight.shape[2] | weight.strides[0] | weight.strides[1] |
@@ -203,13 +191,7 @@ PackJob job_of(const PackTask& task, int most_taps) {
           static_cast<int>(weight.shape[3]),
           static_cast<int>(weight.shape[1] * weight.shape[3]),
           weight.strides[2] == 1 && offsets % half_size == 0,
-          PerColumn(scale),
-          PerColumn(shift),
-          PerColumn(norm.running_mean),
-          PerColumn(norm.running_variance),
-          PerColumn(norm.weight),
-          PerColumn(norm.bias),
-          norm.epsilon};
+          ScaleAndShift::of(task.parameters)};
 }
 
 /// A launch copies all of its argument, however little of it is in use. With a dependent launch,

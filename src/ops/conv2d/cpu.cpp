@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "core/cpu_scale_and_shift.h"
 #include "core/cpu_types.h"
 #include "ops/conv2d/backends.h"
 #include "ops/conv2d/walk.h"
@@ -87,8 +88,7 @@ class Convolution {
         group_sources_(source_.channels() / args_.options.groups),
         group_targets_(target_.channels() / args_.options.groups),
         weights_(walk_.taps() * group_sources_, target_.channels()),
-        scale_(cpu::load_columns<Sum>(args_.scale, target_.channels(), 1)),
-        shift_(cpu::load_columns<Sum>(args_.shift, target_.channels(), 0)) {
+        columns_(args_, target_.channels()) {
     cpu::dispatch_float(task.problem.dtype, [&]<class T>(T) {
 #pragma omp parallel for
       for (int64_t row = 0; row < weights_.rows(); ++row) {
@@ -151,7 +151,7 @@ class Convolution {
       if (pixel == Walk::kNone) continue;
       if (args_.residual) Pixels<Sum>(*args_.residual).read(pixel, residual.data());
       auto row = results.row(i).array();
-      row = row * scale_ + shift_ + residual;
+      row = row * columns_.scale + columns_.shift + residual;
       if (args_.relu) row = (row < 0).select(0, row);
       target_.write(pixel, &results(i, 0));
     }
@@ -163,7 +163,7 @@ class Convolution {
   int64_t group_sources_, group_targets_;
   /// [tap][source channel of a group][target channel]
   DenseMatrix<Sum> weights_;
-  Row<Sum> scale_, shift_;
+  cpu::ScaleAndShift<Sum> columns_;
 };
 
 /// One tap's gradient over a range of slots, as [Cout][Cin / groups].

@@ -27,7 +27,8 @@ ConvBuffers::ConvBuffers(Arena& arena, const ConvTask& task, const ConvPlan& pla
     : source(arena, task.args.input, task.args.prologue, Fold::of(task.problem)),
       target(arena, task.args.output),
       weight(arena, task.args.weight, task.problem),
-      parameters{by_tap(weight.view(), plan.problem), task.args.scale, task.args.shift} {
+      parameters{by_tap(weight.view(), plan.problem), task.args.scale, task.args.shift,
+                 task.args.batch_norm} {
   const Problem& problem = plan.problem;
   if (task.args.residual) residual.emplace(arena, *task.args.residual);
   int shares = plan.pixel_blocks;

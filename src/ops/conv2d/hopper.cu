@@ -1,5 +1,6 @@
 // The forward pass and the input gradient on sm_90a.
 
+#include "gpu/scale_and_shift.cuh"
 #include "ops/conv2d/pipeline.cuh"
 
 namespace hotlayers::conv {
@@ -11,7 +12,7 @@ struct Parameters {
   Source source;
   gpu::MatrixMap weights;
   gpu::Epilogue epilogue;
-  gpu::PerColumn scale, shift;
+  gpu::ScaleAndShift columns;
   /// The target's channels, without padding.
   int channels;
   int channel_tiles, steps_per_tap;
@@ -169,14 +170,13 @@ class Convolution {
 
     // A lane holds two channels, eight apart.
     const int first_unit = subtile * 8 + warp * 2;
-    float scales[2], shifts[2];
+    gpu::ScaleAndShift::Column<float> own[2];
 #pragma unroll
     for (int i = 0; i < 2 && !kTransposed; ++i) {
       const int channel = first_channel_ + (first_unit + i) * 8 + gpu::lane_index() / 4;
-      scales[i] = p_.scale.load(min(channel, p_.channels - 1), 1.0F);
-      shifts[i] = p_.shift.load(min(channel, p_.channels - 1), 0.0F);
+      own[i] = p_.columns.load<float>(min(channel, p_.channels - 1));
     }
-    const bool is_affine = p_.scale.values.data != nullptr || p_.shift.values.data != nullptr;
+    const bool is_affine = !p_.columns.is_identity();
 
     uint32_t tiles = 0;
     for_each_tile([&](int, int phase) {
@@ -204,7 +204,7 @@ class Convolution {
 #pragma unroll
         for (int i = 0; i < kConsumerPixels / 2; ++i) {
           float& sum = sums[i / 4][i % 4];
-          sum = sum * scales[i / 2 % 2] + shifts[i / 2 % 2];
+          sum = sum * own[i / 2 % 2].scale + own[i / 2 % 2].shift;
         }
       }
       shared_.results_read.wait(tiles++ - 1);
@@ -365,8 +365,7 @@ void launch_hopper(const Context& context, const ConvTask& task, const ConvPlan&
       {buffers.source, Walk(problem, config.shares_rows), plan.table, config.panel_pixels()},
       {buffers.weight.view(), kPanelColumns},
       buffers.epilogue(task),
-      gpu::PerColumn(task.args.scale),
-      gpu::PerColumn(task.args.shift),
+      gpu::ScaleAndShift::of(task.args),
       problem.target_channels(),
       ceil_div(problem.target_channels(), config.channels),
       ceil_div(problem.source_channels(), kPanelColumns)};

@@ -133,6 +133,7 @@ void launch_copy(const Context& context, DType dtype, const ImageCopy& copy) {
 template <class T, class Given>
 __global__ void copy_weight(const Given* given, const __grid_constant__ WeightLayout layout,
                             T* padded_copy, int elements, Divisor taps, Divisor columns) {
+  gpu::await_earlier_kernels();
   const int64_t first = gpu::thread_index() * WeightLayout::kVectorWidth;
   if (first >= elements) return;
   const auto [row, column] = columns.divide(first);
@@ -217,12 +218,15 @@ AlignedWeight::AlignedWeight(Arena& arena, const ConstTensorView& given, const P
 void AlignedWeight::load(const Context& context) const {
   if (!is_padded_copy_) return;
   const int elements = view_.shape[0] * view_.strides[0];
+  constexpr int kBlockThreads = 256;
+  const gpu::LaunchShape shape{dim3(ceil_div(elements / WeightLayout::kVectorWidth, kBlockThreads)),
+                               kBlockThreads, 0, context.stream};
   gpu::dispatch_float(view_.dtype, [&]<class T>(T) {
     gpu::dispatch_float(given_.dtype, [&]<class Given>(Given) {
-      gpu::launch_for_each(copy_weight<T, Given>, elements / WeightLayout::kVectorWidth,
-                           context.stream, static_cast<const Given*>(given_.data), layout_,
-                           static_cast<T*>(view_.data), elements, Divisor(view_.shape[1]),
-                           Divisor(view_.shape[2]));
+      gpu::launch(copy_weight<T, Given>,
+                  shape.with_dependent_launch(gpu::supports_dependent_launch(context)),
+                  static_cast<const Given*>(given_.data), layout_, static_cast<T*>(view_.data),
+                  elements, Divisor(view_.shape[1]), Divisor(view_.shape[2]));
     });
   });
 }

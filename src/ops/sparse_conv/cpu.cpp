@@ -13,7 +13,7 @@ template <class T>
 void convolve(const ConvTask& task) {
   using Sum = cpu::Accumulator<T>;
   using Tiles = TiledProduct<Sum>;
-  const ScaleAndShift<Sum> columns(task);
+  const cpu::ScaleAndShift<Sum> columns(task, task.output.shape[1]);
   const std::optional<Matrix<const T>> residual(task.residual);
   const Matrix<T> output(task.output);
 

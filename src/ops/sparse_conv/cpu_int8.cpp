@@ -54,7 +54,7 @@ template <class T>
 class Epilogue {
  public:
   Epilogue(const ConvTask& task, const Int8Task& int8)
-      : columns_(task),
+      : columns_(task, task.output.shape[1]),
         relu_(task.relu),
         residual_scale_(int8::scale_of(load_amax(int8.residual_amax))) {
     for (int64_t i = 0; i < columns_.scale.size(); ++i) {
@@ -85,7 +85,7 @@ class Epilogue {
   }
 
  private:
-  ScaleAndShift<float> columns_;
+  cpu::ScaleAndShift<float> columns_;
   bool relu_;
   float residual_scale_, inverse_output_scale_ = 0;
   std::optional<Matrix<const T>> residual_;

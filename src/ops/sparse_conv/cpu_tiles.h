@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "core/batch_norm_formulas.h"
+#include "core/cpu_scale_and_shift.h"
 #include "core/cpu_types.h"
 #include "core/gather_table.h"
 #include "core/matrix.h"
@@ -162,25 +162,5 @@ Matrix<const Sum> widen(const Matrix<const T>& features, cpu::DenseMatrix<Sum>& 
     return {memory.data(), rows, columns, columns, 1};
   }
 }
-
-/// Each output channel's scale and shift, with the batch norm folded in.
-template <class Float>
-struct ScaleAndShift {
-  cpu::Row<Float> scale, shift;
-
-  explicit ScaleAndShift(const ConvTask& task)
-      : scale(cpu::load_columns<Float>(task.scale, task.output.shape[1], 1)),
-        shift(cpu::load_columns<Float>(task.shift, task.output.shape[1], 0)) {
-    using cpu::load_column;
-    if (!task.batch_norm) return;
-    const FrozenBatchNorm& norm = *task.batch_norm;
-    for (int64_t i = 0; i < scale.size(); ++i) {
-      batch_norm::fold(
-          {load_column(norm.running_mean, i, 0), load_column(norm.running_variance, i, 1)},
-          load_column(norm.weight, i, 1), load_column(norm.bias, i, 0), norm.epsilon, scale[i],
-          shift[i]);
-    }
-  }
-};
 
 }  // namespace hotlayers::sparse

@@ -10,13 +10,6 @@ void sparse::check_conv(const Check& check, const SparseConvArgs& args) {
   const int64_t outputs = args.weight.shape[2];
   check.epilogue(args, {args.map.shape.output_rows, outputs}, args.features.dtype);
   check.disjoint("output", args.output, "features", args.features);
-  if (const auto& norm = args.batch_norm) {
-    check.floats("the norm's running_mean", norm->running_mean, {outputs});
-    check.floats("the norm's running_variance", norm->running_variance, {outputs});
-    if (norm->weight) check.floats("the norm's weight", *norm->weight, {outputs});
-    if (norm->bias) check.floats("the norm's bias", *norm->bias, {outputs});
-    check.that(norm->epsilon >= 0, "epsilon is ", norm->epsilon, ", expected 0 or more");
-  }
   if (args.quantization) {
     check_quantization(check, *args.quantization, args.weight);
     check.that(!args.sums, "sums are asked for, expected none in 8 bits");
