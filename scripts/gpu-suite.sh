@@ -3,9 +3,10 @@
 #
 # Usage: [STEPS="cpp norm"] scripts/gpu-suite.sh [FOLDER OF REAL SCANS]
 #
-# It needs build/wheel and build/cmake/tests/cpp/hotlayers_tests from `make build`, which may have
-# run on another machine, and a python3 with the package's dependencies, pytest, hypothesis, onnx
-# and onnxruntime. The step `tensorrt` is run only if named, and needs a build with TensorRT_ROOT.
+# It needs build/wheel, and hotlayers_tests and libhotlayers_runners.so in build/cmake/tests/cpp.
+# `make build` may have made them on another machine. It also needs a python3 with the package's
+# dependencies, pytest, hypothesis, onnx and onnxruntime.
+# The step `tensorrt` is run only if named, and needs a build with TensorRT_ROOT.
 set -euo pipefail
 if [ $# -gt 0 ]; then
   HOTLAYERS_SCANS=$(realpath "$1")

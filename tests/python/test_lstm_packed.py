@@ -155,11 +155,11 @@ def test_export_names_a_packed_batch():
 
 @pytest.mark.gpu
 def test_a_large_batch_is_packed_by_its_clamped_lengths_on_the_gpu():
-    layer, x = nn.LSTM(8, 1024).cuda(), torch.randn(300, 64, 8, device="cuda")
+    layer, x = nn.LSTM(8, 1024, 2).cuda(), torch.randn(300, 64, 8, device="cuda")
     lengths = torch.tensor([-1, 2**40, *ONE_LONG[2:]], device="cuda")
     clamped = lengths.clamp(0, 300).cpu()
     kept = saved_bytes(lambda: layer(x, lengths=lengths))
-    assert kept == saved_bytes(lambda: layer(x, lengths=clamped)) < 4 * 1024 * 300 * 64
+    assert kept == saved_bytes(lambda: layer(x, lengths=clamped)) < 2 * 4 * 1024 * 300 * 64
     assert torch.equal(layer(x, lengths=lengths)[0], layer(x, lengths=clamped)[0])
 
 

@@ -3,13 +3,14 @@
 import io
 import itertools
 
-import laspy
 import numpy as np
 import pytest
-from pypcd4 import Encoding, PointCloud
 
 from hotlayers._cli import main
 from hotlayers._cli.workloads.scans import generate_scan, read_scan
+
+# A machine that runs only the GPU's tests may lack these two.
+laspy, pypcd4 = pytest.importorskip("laspy"), pytest.importorskip("pypcd4")
 
 POINTS = np.random.default_rng(0).uniform(-2, 2, (200, 3)).astype(np.float32)
 KITTI = np.column_stack([POINTS, np.full(200, 0.5, np.float32)]).tobytes()
@@ -41,7 +42,7 @@ def ply(encoding, kind="float", newline="\n", comment="made by a scanner", camer
 
 def pcd(encoding):
     columns = np.column_stack([POINTS[:, 0] ** 2, POINTS])
-    cloud = PointCloud.from_points(columns, ("intensity", "x", "y", "z"), [np.float32] * 4)
+    cloud = pypcd4.PointCloud.from_points(columns, ("intensity", "x", "y", "z"), [np.float32] * 4)
     cloud.save(buffer := io.BytesIO(), encoding)
     return buffer.getvalue()
 
@@ -78,8 +79,8 @@ GOOD_FILES = {
     "one.npz": npz(anything=POINTS),
     "several.npz": npz(colors=POINTS**2, points=POINTS, labels=np.arange(200)),
     "axes.npz": npz(**dict(zip("xyz", POINTS.T, strict=True))),
-    "binary.pcd": pcd(Encoding.BINARY),
-    "compressed.pcd": pcd(Encoding.BINARY_COMPRESSED),
+    "binary.pcd": pcd(pypcd4.Encoding.BINARY),
+    "compressed.pcd": pcd(pypcd4.Encoding.BINARY_COMPRESSED),
     "text.pcd": text_pcd(),
     "windows.pcd": text_pcd("\t", " \r\n"),
 }
@@ -100,8 +101,8 @@ BAD_FILES = {
     "six_columns.npy": (npy(np.vstack([POINTS.T, POINTS.T])), "with --columns"),
     "two.npz": (npz(a=POINTS, b=POINTS), "its arrays are ['a', 'b']"),
     "cut.npz": (npz(points=POINTS)[:-40], "truncated"),
-    "cut.pcd": (pcd(Encoding.BINARY)[:-32], "198 of its 200 points"),
-    "cut_compressed.pcd": (pcd(Encoding.BINARY_COMPRESSED)[:-32], "truncated"),
+    "cut.pcd": (pcd(pypcd4.Encoding.BINARY)[:-32], "198 of its 200 points"),
+    "cut_compressed.pcd": (pcd(pypcd4.Encoding.BINARY_COMPRESSED)[:-32], "truncated"),
     "cut_text.pcd": (b"\n".join(text_pcd().split(b"\n")[:-50]), "151 of its 200 points"),
     "raw.pcd": (KITTI, "its header has no end"),
     "cut.las": (las(POINTS)[:-68], "truncated"),
