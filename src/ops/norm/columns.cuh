@@ -37,7 +37,8 @@ class Columns {
   using Pending = gpu::Vector<gpu::Fetched<Vector<float>>, kVectors>;
 
   __device__ explicit Columns(const Task& task)
-      : width_(static_cast<int>(task.width)),
+      : rows_(task.rows),
+        width_(static_cast<int>(task.width)),
         stride_(kAligned ? blockDim.x * kVectorWidth : min(blockDim.x, gpu::kWarpSize)),
         first_((blockIdx.x * blockDim.x + threadIdx.x - lane()) * kCount + lane() * kVectorWidth),
         owned_(kAligned ? 0 : in_groups(width_ - first_ + stride_ - 1)) {}
@@ -66,13 +67,19 @@ class Columns {
       }
       copy(uint16_t{});
     } else if (rows.column_stride == 1) {
-      with_size(rows.dtype, [&]<class T>(T) { request_units(start<T>(rows, row), exists, stage); });
+      with_size(rows.dtype, [&]<class T>(T) {
+        request_units(start<T>(rows, row), exists && !ends_matrix(rows, row), stage);
+      });
     }
   }
 
   /// Reads what `request` has copied, given the same arguments.
   __device__ Values read(const Rows& rows, int64_t row, bool exists, std::byte*& stage) const {
-    if (column_stride(rows) != 1) return load(rows, row, exists);
+    if (column_stride(rows) != 1 || (!kAligned && ends_matrix(rows, row))) {
+      if (column_stride(rows) == 1)
+        with_size(rows.dtype, [&]<class T>(T) { take_units<T>(stage); });
+      return load(rows, row, exists);
+    }
     Values values;
     with_row_type(rows.dtype, [&]<class T>(T) {
       if constexpr (kAligned) {
@@ -214,6 +221,12 @@ class Columns {
     return static_cast<int>(reinterpret_cast<uintptr_t>(address) % 16);
   }
 
+  /// The card reads a unit whole, even to keep a part of it. So a row whose last unit may pass the
+  /// matrix's end is loaded an element at a time.
+  __device__ bool ends_matrix(const Rows& rows, int64_t row) const {
+    return (rows_ - 1 - row) * rows.row_stride < 8;
+  }
+
   /// The group's part of a stage, which has room for one unit more than its columns fill.
   template <class T>
   __device__ std::byte* take_units(std::byte*& stage) const {
@@ -289,6 +302,7 @@ class Columns {
     }
   }
 
+  int64_t rows_;
   int width_, stride_, first_;
   /// In unaligned rows, the thread's columns from this one on lie past the end.
   int owned_;
