@@ -4,6 +4,8 @@ project(hotlayers VERSION 0.2.0 LANGUAGES CXX)
 option(HOTLAYERS_CUDA "Build the CUDA backend if there is a CUDA toolkit" ON)
 option(HOTLAYERS_TESTS "Build the C++ tests" OFF)
 option(HOTLAYERS_TORCH "Build the PyTorch operators" OFF)
+# clang-tidy reads the tests' build, and cannot read GCC's precompiled headers.
+set(CMAKE_DISABLE_PRECOMPILE_HEADERS ${HOTLAYERS_TESTS})
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   set(HOTLAYERS_CPU_ARCH x86-64-v3 CACHE STRING "The -march of the CPU backend")
 endif()

@@ -9,6 +9,8 @@ list(REMOVE_ITEM cuda_sources ${hopper_sources})
 add_library(hotlayers_host OBJECT ${host_sources})
 target_link_libraries(hotlayers_host PUBLIC hotlayers_private)
 target_include_directories(hotlayers_host SYSTEM PRIVATE ${NLOHMANN_JSON_INCLUDE_DIR})
+target_precompile_headers(hotlayers_host PRIVATE
+  <algorithm> <cmath> <functional> <optional> <sstream> <variant> <vector> <Eigen/Core>)
 # Or a loop that compares floats is not vectorised. No result changes.
 target_compile_options(hotlayers_host PRIVATE -fno-trapping-math)
 set_property(SOURCE core/context.cpp PROPERTY COMPILE_DEFINITIONS
