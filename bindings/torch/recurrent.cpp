@@ -58,7 +58,7 @@ struct Gru {
   }
 };
 
-/// `sizes` is [input, hidden, projection, layers, directions, bias].
+/// `sizes` is [input, hidden, projection, layers, directions, bias]. The reserve's rows may follow.
 template <class Layer>
 typename Layer::Config config_of(const std::vector<int64_t>& sizes) {
   using enum LstmConfig::Direction;
@@ -90,6 +90,7 @@ typename Layer::Inputs inputs_of(const Tensor& input, std::span<const ConstTenso
                                 .lengths = view_of(Layer::kLengths, lengths),
                                 .dropout = dropout,
                                 .dropout_seed = view_of(Layer::kSeed, seed)};
+  inputs.skip_padding = inputs.lengths && !inputs.lengths->device.is_cuda();
   if constexpr (Layer::kHasCell) inputs.initial_cell = view_of("lstm: initial_cell", cell);
   if (input.dim() != 3 && (input.dim() != 2 || !lengths || lengths->dim() != 1)) {
     throw InvalidArgument(std::string(Layer::kInput) + " has " + std::to_string(input.dim()) +
@@ -118,7 +119,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> forward_op(const Tensor& input, const
       inputs_of<Layer>(input, weight_views, hidden, cell, lengths, seed, sizes, dropout)};
 
   const auto& config = args.inputs.config;
-  const int64_t reserve_width = Layer::reserve_width(config);
+  const int64_t reserve_width = training ? Layer::reserve_width(config) : 0;
   const bool is_packed = lengths && input.dim() == 2;
   const int64_t batch = is_packed ? lengths->size(0) : input.size(1);
   const auto new_rows = [&](int64_t width) {
@@ -131,7 +132,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> forward_op(const Tensor& input, const
   const Tensor final_hidden = new_tensor(input, {config.layers * directions, batch, outputs});
   const Tensor final_cell = new_tensor(
       input, {config.layers * directions, batch, Layer::kHasCell ? config.hidden_size : 0});
-  const Tensor reserve = new_rows(training ? reserve_width : 0);
+  const Tensor reserve = sizes.size() > 6 && sizes[6] > 0
+                             ? new_tensor(input, {sizes[6], reserve_width})
+                             : new_rows(reserve_width);
   args.output = view_of(name, output);
   args.final_hidden = view_of(name, final_hidden);
   if constexpr (Layer::kHasCell) args.final_cell = view_of(name, final_cell);

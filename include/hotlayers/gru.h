@@ -39,6 +39,8 @@ struct GruInputs {
 
   double dropout = 0;
   std::optional<ConstTensorView> dropout_seed;
+
+  bool skip_padding = false;
 };
 
 struct GruArgs {

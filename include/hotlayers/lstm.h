@@ -61,6 +61,11 @@ struct LstmInputs {
   double dropout = 0;
   /// int64 [2] on the context's device: Philox's seed and offset. Each pair gives its own mask.
   std::optional<ConstTensorView> dropout_seed;
+
+  /// Packs a padded batch inside, so that its padding takes neither time nor memory. It does so if
+  /// a quarter or more is padding, or if the reserve has no room for it. The lengths must be on the
+  /// host, and a workspace is then sized for those lengths alone.
+  bool skip_padding = false;
 };
 
 struct LstmArgs {
@@ -71,14 +76,16 @@ struct LstmArgs {
   std::optional<TensorView> final_hidden;
   std::optional<TensorView> final_cell;
   /// For training: [T, B, lstm_reserve_width], of the input's type, contiguous and aligned to 16
-  /// bytes. Its contents are private to this version of the library.
+  /// bytes. With `skip_padding`, [the sum of the lengths, lstm_reserve_width] serves too. Its
+  /// contents are private to this version of the library.
   std::optional<TensorView> reserve;
 };
 
 HOTLAYERS_API void lstm(const Context& context, const LstmArgs& args);
 
-/// Reads no data but a packed batch's lengths, so the other pointers may be null. A null pointer
-/// counts as aligned. The size also serves fewer steps, and fewer sequences.
+/// Reads no data but the lengths of a batch that is packed or skips its padding, so the other
+/// pointers may be null. A null pointer counts as aligned. The size also serves fewer steps, and
+/// fewer sequences.
 HOTLAYERS_API size_t lstm_workspace(const Context& context, const LstmArgs& args);
 
 struct LstmBackwardArgs {

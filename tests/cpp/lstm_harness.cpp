@@ -160,8 +160,8 @@ LstmCall::LstmCall(const LstmCase& each, Device device, DType dtype) : cell_(eac
       tensor.write(each.is_packed && has_steps(name) ? pack(values, is_real_) : values);
     }
   }
-  tensors_.try_emplace("lengths", each.is_packed ? Device::cpu() : device, DType::kInt32,
-                       Dims{each.batch}, each.lengths);
+  tensors_.try_emplace("lengths", each.is_packed || each.skips_padding ? Device::cpu() : device,
+                       DType::kInt32, Dims{each.batch}, each.lengths);
   tensors_.try_emplace("seed", device, DType::kInt64, Dims{2}, Values{7, 9});
   tensors_.try_emplace("reserve", device, dtype, rows_of(lstm_reserve_width(each.config)));
   weights_ = view("weights");
@@ -173,7 +173,8 @@ LstmCall::LstmCall(const LstmCase& each, Device device, DType dtype) : cell_(eac
               view("initial_cell"),
               view("lengths"),
               each.dropout,
-              view("seed")},
+              view("seed"),
+              each.skips_padding},
              view("output"),
              view("final_hidden"),
              view("final_cell"),

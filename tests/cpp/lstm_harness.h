@@ -29,7 +29,7 @@ struct LstmCase {
   CellKind cell;
   int steps, batch;
   double dropout = 0;
-  bool is_packed = false;
+  bool is_packed = false, skips_padding = false;
   Values lengths;
   std::map<std::string, Dims> shapes;
   LstmResults values;

@@ -19,42 +19,103 @@ class LstmSingleStep : public OnBackends {
   static bool is_taken(const LstmArgs& args, CellKind cell = CellKind::kLstm) {
     const Check check("test", context());
     const auto problem = lstm_detail::Problem::of(check, args.inputs, cell);
-    return is_single_step(context(), problem, args,
-                          check_weights(check, "", problem, args.inputs.weights));
+    const auto weights = check_weights(check, "", problem, args.inputs.weights);
+    return plan_single_step(context(), problem, args, weights).has_value();
+  }
+
+  void run_with(int groups, const LstmArgs& args, CellKind cell) {
+    const Check check("test", context());
+    const auto problem = lstm_detail::Problem::of(check, args.inputs, cell);
+    run_single_step(context(single_step_workspace(context(), problem)), problem, args,
+                    check_weights(check, "", problem, args.inputs.weights), {groups});
+  }
+
+  int draw(int least, int most) { return std::uniform_int_distribution(least, most)(random_); }
+
+  /// Its sizes are multiples of 8 unless they `are_odd`.
+  LstmCase random_step(CellKind cell, bool are_odd, int most_sequences) {
+    const auto size = [&](int most) {
+      return int64_t{8} * draw(1, most) + (are_odd ? draw(-7, 7) : 0);
+    };
+    const LstmConfig config{
+        .input_size = size(40),
+        .hidden_size = 8 + size(draw(0, 2) == 0 ? 20 : 3),
+        .layers = draw(1, 3),
+        .direction = static_cast<LstmConfig::Direction>(draw(0, 2)),
+        .bias = draw(0, 1) == 1,
+        .projection_size = cell == CellKind::kLstm && draw(0, 1) == 1 ? 8 + size(4) : 0};
+    LstmCase each(config, 1, draw(1, most_sequences), random_, cell);
+    each.dropout = draw(0, 2) == 0 ? 0.25 : 0;
+    return each;
+  }
+
+  /// The loop over time in float64.
+  LstmResults by_the_loop(const LstmCase& each) {
+    return LstmCall(each, device(), DType::kFloat64)
+        .run([&](size_t bytes) { return context(bytes); }, {lstm_detail::Config{}});
   }
 };
 
 TEST_P(LstmSingleStep, MatchesThePlainEquationsAndLeavesWhatTheBackwardPassNeeds) {
-  const auto draw = [&](int least, int most) {
-    return std::uniform_int_distribution(least, most)(random_);
-  };
-  const auto context_with = [&](size_t bytes) { return context(bytes); };
-  for (int trial = 0; trial < 48; ++trial) {
-    const CellKind cell = trial < 24 ? CellKind::kLstm : CellKind::kGru;
+  for (int trial = 0; trial < 96; ++trial) {
+    const CellKind cell = trial < 64 ? CellKind::kLstm : CellKind::kGru;
     const DType dtype = kFloatTypes.at(trial % kFloatTypes.size());
-    // Every other round of the types has sizes that are no multiple of 8.
-    const auto size = [&](int most) {
-      return int64_t{8} * draw(1, most) + trial / 4 % 2 * draw(0, 7);
-    };
-    const LstmCase each = one_step({.input_size = size(40),
-                                    .hidden_size = size(trial % 3 == 0 ? 36 : 4),
-                                    .layers = draw(1, 3),
-                                    .bias = draw(0, 1) == 1},
-                                   draw(1, 22), cell);
+    const LstmCase each = random_step(cell, trial / 4 % 2 == 1, 22);
     SCOPED_TRACE(concat("trial ", trial));
-    LstmCall call(each, device(), dtype);
-    call.forward.inputs.lengths.reset();
-    call.backward.inputs.lengths.reset();
-    // A small card packs the weights of a larger batch.
-    ASSERT_TRUE(is_taken(call.forward, cell) || (device().is_cuda() && each.batch > 16));
-    const LstmResults actual = call.run(context_with);
-    // With lengths, it takes the loop over time.
+    const LstmCall call(each, device(), dtype);
+    ASSERT_TRUE(is_taken(call.forward, cell));
+    const LstmResults actual = call.run([&](size_t bytes) { return context(bytes); });
     for (const LstmResults& expected :
-         {plain_lstm(each), LstmCall(each, device(), DType::kFloat64).run(context_with)}) {
+         {each.dropout == 0 ? plain_lstm(each) : LstmResults{}, by_the_loop(each)}) {
       for (const auto& [name, values] : expected) {
         EXPECT_LE(relative_error(actual.at(name), values), 4 * tolerance(dtype)) << name;
       }
     }
+  }
+}
+
+TEST_P(LstmSingleStep, EveryConfigIsRightWithAStateInPlaceOrAbsent) {
+  for (int trial = 0; trial < 40; ++trial) {
+    const CellKind cell = trial % 3 == 0 ? CellKind::kGru : CellKind::kLstm;
+    const DType dtype = kFloatTypes.at(trial % kFloatTypes.size());
+    const int groups = device().is_cuda() ? (1 << trial % 5) / 2 : 0;
+    const bool has_state = draw(0, 2) > 0;
+    LstmCase each = random_step(cell, draw(0, 1) == 1 && (groups > 0 || !device().is_cuda()),
+                                device().is_cuda() ? 300 : 9);
+    for (const char* name : {"initial_hidden", "initial_cell"}) {
+      if (!has_state) std::ranges::fill(each.values.at(name), 0);
+    }
+    const LstmCall call(each, device(), dtype);
+    LstmArgs args{call.forward.inputs, call.forward.output, call.view("initial_hidden")};
+    if (cell == CellKind::kLstm) args.final_cell = call.view("initial_cell");
+    if (!has_state) args.inputs.initial_hidden = args.inputs.initial_cell = std::nullopt;
+    run_with(groups, args, cell);
+    for (const auto& [name, values] : by_the_loop(each)) {
+      if (name.ends_with("grad")) continue;
+      const std::string place = name == "output" ? name : "initial" + name.substr(5);
+      EXPECT_LE(relative_error(call.read(place), values), 4 * tolerance(dtype))
+          << name << " in trial " << trial;
+    }
+  }
+}
+
+TEST_P(LstmSingleStep, ReadsRowsWithAnyStride) {
+  for (const int64_t stride : {0, 16, 19}) {
+    LstmCase each = one_step({8, 16}, 40);
+    Values spread(size_t{40} * 19, NAN);
+    for (int i = 0; i < 40 * 8; ++i) {
+      double& value = each.values.at("input")[i];
+      if (stride == 0) value = each.values.at("input")[i % 8];
+      spread[i / 8 * stride + i % 8] = value;
+    }
+    const Tensor input(device(), DType::kFloat32, {std::ssize(spread)}, spread);
+    LstmCall call(each, device(), DType::kFloat32);
+    call.forward.inputs.input.data = input.view().data;
+    call.forward.inputs.input.strides[1] = stride;
+    ASSERT_TRUE(is_taken(call.forward));
+    lstm(context(lstm_workspace(context(), call.forward)), call.forward);
+    EXPECT_LE(relative_error(call.read("output"), plain_lstm(each).at("output")),
+              tolerance(DType::kFloat32));
   }
 }
 
@@ -72,15 +133,15 @@ TEST_P(LstmSingleStep, TakesAnyMixOfWideWeightsAndStates) {
     args.inputs.input = narrow.forward.inputs.input;
     args.output = narrow.forward.output;
     args.reserve.reset();
-    const auto run = [&] {
-      lstm_detail::run(context(lstm_detail::workspace(context(), args, cell)), args, cell);
+    const auto run = [&](const std::optional<lstm_detail::Config>& forced) {
+      lstm_detail::run(context(lstm_detail::workspace(context(), args, cell, forced)), args, cell,
+                       forced);
       return std::pair(results.read("final_hidden"), narrow.read("output"));
     };
     args.inputs.lengths.reset();
     ASSERT_TRUE(is_taken(args, cell));
-    const auto actual = run();
-    args.inputs.lengths = narrow.forward.inputs.lengths;
-    const auto expected = run();
+    const auto actual = run({});
+    const auto expected = run(lstm_detail::Config{});
     EXPECT_LE(relative_error(actual.first, expected.first), tolerance(DType::kBFloat16)) << trial;
     EXPECT_LE(relative_error(actual.second, expected.second), tolerance(DType::kBFloat16)) << trial;
   }
@@ -111,16 +172,6 @@ TEST_P(LstmSingleStep, FillsThePaddingOfTheReserve) {
   call.forward.inputs.lengths.reset();
   lstm(context(lstm_workspace(context(), call.forward)), call.forward);
   for (const double value : call.read("reserve")) EXPECT_FALSE(std::isnan(value));
-}
-
-TEST_P(LstmSingleStep, OnAGpuPacksWhatNeitherCublasNorOneKernelSuits) {
-  LstmCall few(one_step({5, 12}, 3), device(), DType::kFloat16);
-  LstmCall many(one_step({5, 100}, 2000), device(), DType::kFloat16);
-  few.forward.final_hidden = few.view("initial_hidden");
-  for (LstmCall* call : {&few, &many}) {
-    call->forward.inputs.lengths.reset();
-    EXPECT_EQ(is_taken(call->forward), !device().is_cuda());
-  }
 }
 
 TEST_P(LstmSingleStep, IsRightWhereverItsResultsLie) {
@@ -156,23 +207,18 @@ TEST_P(LstmSingleStep, LeavesOtherCallsToTheLoopOverTime) {
   const LstmConfig plain{8, 16};
   EXPECT_TRUE(takes(plain, as_it_is));
   EXPECT_FALSE(takes(plain, as_it_is, 2));
-  for (const LstmConfig& config : {LstmConfig{8, 16, 1, LstmConfig::Direction::kBoth},
-                                   {.input_size = 8, .hidden_size = 16, .projection_size = 8}}) {
-    EXPECT_FALSE(takes(config, as_it_is));
-  }
-  EXPECT_FALSE(takes(plain, [](auto& args, auto& call) { args.inputs = call.forward.inputs; }));
-  EXPECT_FALSE(takes(plain, [](auto& args, auto&) { args.inputs.dropout = 0.5; }));
-  EXPECT_FALSE(takes(plain, [](auto& args, auto&) { args.inputs.initial_hidden.reset(); }));
-  EXPECT_FALSE(takes(plain, [](auto& args, auto&) { args.inputs.initial_cell.reset(); }));
-  EXPECT_FALSE(takes(plain, [](auto& args, auto&) { args.final_hidden.reset(); }));
-  EXPECT_FALSE(takes(plain, [](auto& args, auto&) { args.inputs.input.strides[1] = 0; }));
+  EXPECT_FALSE(takes(plain, [](auto& args, auto&) { args.inputs.input.strides[2] = 0; }));
+  EXPECT_FALSE(takes(plain, [](auto& args, auto&) { args.inputs.initial_cell->strides[2] = 0; }));
   // A state of another type would overwrite its neighbours before they are read.
   const Tensor wide(device(), DType::kFloat32, {1, 3, 16});
   EXPECT_FALSE(takes(plain, [&](auto& args, auto&) {
     args.final_cell = wide.view();
     args.inputs.initial_cell->data = wide.view().data;
   }));
-  EXPECT_FALSE(takes(plain, [](auto& args, auto&) { args.inputs.initial_cell->strides[1] = 0; }));
+  EXPECT_FALSE(takes(plain, [](auto& args, auto& call) {
+    args.final_cell = call.view("initial_cell");
+    args.inputs.initial_cell->strides[1] = 0;
+  }));
 }
 
 HOTLAYERS_ON_BACKENDS(LstmSingleStep);

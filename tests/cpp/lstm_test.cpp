@@ -24,7 +24,7 @@ class Lstm : public OnBackends {
 
   /// The CPU backend in float64 on a padded batch, which the first two tests check.
   static LstmResults exact(LstmCase each) {
-    each.is_packed = false;
+    each.is_packed = each.skips_padding = false;
     std::vector<std::byte> workspace;
     return LstmCall(each, Device::cpu(), DType::kFloat64).run([&](size_t bytes) {
       workspace.resize(bytes);
@@ -141,17 +141,100 @@ TEST_P(Lstm, AFoldedProjectionGivesWhatTheUnfoldedOneDoes) {
   }
 }
 
-TEST_P(Lstm, LayersThatOverlapGiveWhatTheyDoInTurn) {
+TEST_P(Lstm, SkippingThePaddingChangesNoResult) {
   for (int trial = 0; trial < 48; ++trial) {
-    const LstmConfig config{.input_size = 3 + trial, .hidden_size = 12, .layers = 2 + trial % 5};
-    LstmCase each(config, 7, 5, random_, trial < 24 ? CellKind::kLstm : CellKind::kGru);
-    each.dropout = trial % 3 == 0 ? 0.25 : 0;
-    if (trial % 4 == 0) each = each.packed();
-    const Config overlapped{.overlap = std::min(2 + trial % 5, 2 + trial / 5 % 3),
-                            .window = 1 + trial % 7};
+    LstmCase each = random_case(trial < 32 ? CellKind::kLstm : CellKind::kGru);
+    std::ranges::shuffle(each.lengths, random_);
+    for (double& length : each.lengths) {
+      // Some batches have no whole sequence, some are empty, and some have no padding.
+      length =
+          std::array{length, std::floor(length / 2), length, 0.0, 1.0 * each.steps}.at(trial % 5);
+    }
+    const LstmResults expected = exact(each);
+    each.skips_padding = true;
+    const DType dtype = kFloatTypes.at(trial % kFloatTypes.size());
+    SCOPED_TRACE(concat("trial ", trial));
+    expect_close(run(each, dtype), expected, 4 * tolerance(dtype));
+  }
+}
+
+TEST_P(Lstm, SkippedPaddingTakesNoMemory) {
+  LstmCase each({8, 32, 2}, 400, 64, random_);
+  each.lengths.assign(each.batch, 1);
+  each.lengths[9] = each.steps;
+  each.skips_padding = true;
+  LstmCall call(each, device(), DType::kFloat32);
+  const Tensor reserve(device(), DType::kFloat32, {463, lstm_reserve_width(each.config)});
+  call.backward.reserve = *(call.forward.reserve = reserve.view());
+  expect_close(call.run([&](size_t bytes) { return context(bytes); }), exact(each),
+               4 * tolerance(DType::kFloat32));
+
+  // What it may have beyond a packed batch is a copy of the input and of the output.
+  const LstmCall packed(each.packed(), device(), DType::kFloat32);
+  constexpr size_t kCopies = 463 * (8 + 32) * sizeof(float) + 4096;
+  EXPECT_LE(lstm_workspace(context(), call.forward),
+            lstm_workspace(context(), packed.forward) + kCopies);
+  EXPECT_LE(lstm_backward_workspace(context(), call.backward),
+            lstm_backward_workspace(context(), packed.backward) + kCopies);
+}
+
+TEST_P(Lstm, SkipsEvenALittlePaddingIfTheReserveHasNoRoomForIt) {
+  LstmCase each({8, 8, 2}, 4, 3, random_);
+  each.lengths = {4, 3, 4};
+  each.skips_padding = true;
+  LstmCall call(each, device(), DType::kFloat32);
+  const Tensor rows(device(), DType::kFloat32, {12, lstm_reserve_width(each.config)});
+  call.forward.reserve = rows.view();
+  call.forward.reserve->shape[0] = 11;
+  call.backward.reserve = *call.forward.reserve;
+  expect_close(call.run([&](size_t bytes) { return context(bytes); }), exact(each),
+               4 * tolerance(DType::kFloat32));
+  EXPECT_TRUE(std::isnan(rows.read().back()));
+}
+
+TEST_P(Lstm, RefusesToSkipPaddingByBadLengths) {
+  LstmCase each({5, 12}, 4, 3, random_);
+  each.lengths = {1, 4, 2};
+  each.skips_padding = true;
+  const LstmCall call(each, device(), DType::kFloat32);
+  const auto refused = [&](const int32_t* lengths, Device where = Device::cpu(), int64_t rows = 7) {
+    LstmArgs args = call.forward;
+    args.inputs.lengths = ConstTensorView(lengths, DType::kInt32, where, {3});
+    args.reserve =
+        TensorView(nullptr, DType::kFloat32, device(), {rows, lstm_reserve_width(each.config)});
+    return refusal([&] { lstm_workspace(context(), args); });
+  };
+  EXPECT_EQ(refused(std::array{1, 5, 1}.data()),
+            "lstm: lengths[1] is 5, expected 0 to the input's 4 steps");
+  EXPECT_EQ(refused(nullptr),
+            "lstm: lengths is null, expected those of the batch whose padding is skipped");
+  EXPECT_EQ(refused(nullptr, Device::cuda(0)),
+            "lstm: lengths is on cuda:0, expected them on the host to skip padding");
+  EXPECT_EQ(refused(std::array{1, 4, 2}.data(), Device::cpu(), 6),
+            "lstm: reserve has shape [6, 80], expected [7, 80]");
+}
+
+TEST_P(Lstm, LayersThatOverlapGiveWhatTheyDoInTurn) {
+  for (int trial = 0; trial < 120; ++trial) {
+    const bool projects = trial % 2 == 1 && trial < 90;
+    const LstmConfig config{.input_size = 3 + trial % 22,
+                            .hidden_size = 12,
+                            .layers = 2 + trial % 5,
+                            .direction = trial / 12 % 2 == 0 ? kForward : kReverse,
+                            .projection_size = projects ? 5 : 0};
+    // A large batch splits the rows of its weight gradients.
+    LstmCase each(config, 7, trial % 29 == 0 ? 300 : 5, random_,
+                  trial < 90 ? CellKind::kLstm : CellKind::kGru);
+    each.dropout = trial % 11 < 4 ? 0.25 : 0;
+    if (trial % 3 == 0) each = each.packed();
+    each.skips_padding = trial % 3 == 1;
+    const Config overlapped{.folds = projects && trial % 4 == 1,
+                            .overlap = std::min(2 + trial % 5, 2 + trial / 5 % 3),
+                            .window = 1 + (trial + 3) % 7};
     SCOPED_TRACE(concat("trial ", trial, ": ", overlapped));
-    const LstmResults expected = run(each, DType::kFloat64, {Config{}});
-    expect_close(run(each, DType::kFloat64, {overlapped}), expected, tolerance(DType::kFloat64));
+    const LstmResults expected = run(each, DType::kFloat64, {Config{}, Config{}});
+    expect_close(run(each, DType::kFloat64, {overlapped, overlapped}), expected,
+                 tolerance(DType::kFloat64));
 
     // Without a reserve, the layers share their buffers.
     const LstmCall call(each, device(), DType::kFloat64);
@@ -172,6 +255,9 @@ TEST_P(Lstm, EveryPlanIsRight) {
   check_every_plan(LstmCase({8, 44, 1, kBoth}, 3, 3, random_).packed(), DType::kFloat16, false);
   check_every_plan({{8, 44, 1, kBoth, true, 12}, 3, 3, random_}, DType::kFloat16, false);
   check_every_plan({{8, 44, 2}, 3, 3, random_}, DType::kFloat16, false);
+  check_every_plan(LstmCase({8, 44, 2, kReverse}, 5, 3, random_, CellKind::kGru).packed(),
+                   DType::kFloat16, false);
+  check_every_plan({{8, 44, 2, kForward, true, 12}, 5, 3, random_}, DType::kFloat16, false);
 }
 
 TEST_P(Lstm, EveryPlanClearsThePaddingPastItsLongestSequence) {
@@ -199,6 +285,8 @@ TEST_P(Lstm, EveryPlanIsRightAtScale) {
   }
   check_every_plan({{8, 60, 3}, 40, 11, random_}, DType::kFloat16, false);
   check_every_plan(LstmCase({8, 60, 3}, 20, 19, random_).packed(), DType::kFloat16, false);
+  check_every_plan(LstmCase({8, 60, 3, kReverse, true, 20}, 20, 19, random_).packed(),
+                   DType::kFloat16, false);
   check_every_plan({{8, 200}, 9, 9, random_}, DType::kBFloat16, false);
   check_every_plan({{8, 200}, 9, 9, random_}, DType::kFloat32, true);
 }

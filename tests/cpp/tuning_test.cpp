@@ -4,6 +4,7 @@
 #include "core/tuning_cache.h"
 #include "harness.h"
 #include "ops/conv2d/tuning.h"
+#include "ops/lstm/passes.h"
 #include "ops/lstm/tuning.h"
 #include "ops/norm/tuning.h"
 #include "ops/sparse_conv/weight_grad_tuning.h"
@@ -217,18 +218,19 @@ TEST(Tuning, CountsTheBytesOfAStepwiseLoopsCells) {
   EXPECT_TRUE(is_stepwise(Pass::kBackward, 512, 384));
 }
 
-TEST(Tuning, TakesASingleStepInWarpsUnlessTensorCoresRepayTheirLaunches) {
-  const auto in_warps = [](int batch, int units, bool suits_gemm,
-                           int multiprocessors = kH100.multiprocessors) {
-    return takes_step_in_warps(lstm_problem(DType::kFloat16, batch, units, 1), units, suits_gemm,
-                               multiprocessors);
+TEST(Tuning, TakesASingleStepInTilesUnlessCublasRepaysItsLaunches) {
+  const auto groups = [](int batch, int units, lstm_detail::StepFactors factors) {
+    const auto config =
+        choose_step(lstm_problem(DType::kFloat16, batch, units, 1), factors, {kH100});
+    return config ? config->groups : -1;
   };
-  EXPECT_TRUE(in_warps(16, 4096, true));
-  EXPECT_TRUE(in_warps(16, 4096, false));
-  EXPECT_FALSE(in_warps(17, 128, true));
-  EXPECT_TRUE(in_warps(128, 128, false));
-  EXPECT_FALSE(in_warps(128, 128, false, 16));
-  EXPECT_FALSE(in_warps(256, 1024, false));
+  for (const lstm_detail::StepFactors factors :
+       {lstm_detail::StepFactors{true, true}, {true, false}, {false, false}}) {
+    EXPECT_EQ(groups(1, 128, factors), 1);
+    EXPECT_GT(groups(512, 128, factors), 0);
+    EXPECT_EQ(groups(4096, 2048, factors), factors.suit_gemm ? 0 : -1);
+  }
+  EXPECT_GT(groups(16, 4096, {true, false}), 0);
 }
 
 TEST(Tuning, OverlapsLayersThatRunOneWayAndLeaveRoom) {
@@ -244,8 +246,44 @@ TEST(Tuning, OverlapsLayersThatRunOneWayAndLeaveRoom) {
   EXPECT_EQ(overlap(Pass::kForward, 10, 1, 1), 1);
   EXPECT_EQ(overlap(Pass::kForward, 1000, 8192, 1), 1);
   EXPECT_EQ(overlap(Pass::kForward, 1000, 1, 2), 1);
-  EXPECT_EQ(overlap(Pass::kForward, 1000, 1, 1, true), 1);
-  EXPECT_EQ(overlap(Pass::kBackward, 1000, 1, 1), 1);
+  EXPECT_EQ(overlap(Pass::kForward, 1000, 1, 1, true), 2);
+  EXPECT_EQ(overlap(Pass::kBackward, 1000, 1, 1), 2);
+  EXPECT_EQ(overlap(Pass::kBackward, 50, 1, 1), 1);
+}
+
+TEST(Tuning, ABackwardPassThatOverlapsTakesHardlyMoreMemory) {
+  using namespace lstm_detail;
+  std::mt19937 random(5);
+  const auto draw = [&](int bits) {
+    return static_cast<int64_t>(8 + random() % (2U << random() % bits));
+  };
+  int overlapped = 0;
+  for (int trial = 0; trial < 2000; ++trial) {
+    const LstmConfig config{draw(10),      draw(10),
+                            2 + trial % 4, LstmConfig::Direction::kForward,
+                            true,          trial % 3 == 0 ? draw(8) : 0};
+    const DType dtype = kFloatTypes.at(trial % 7 % 3);
+    const int64_t steps = 100 + draw(12);
+    const int64_t batch = draw(7) - 7;
+    const auto view = [&](int64_t width) {
+      return TensorView(nullptr, dtype, Device::cpu(), {steps, batch, width});
+    };
+    const TensorView weights = view(0);
+    LstmBackwardArgs args{
+        {config, view(config.input_size)},
+        view(config.projection_size > 0 ? config.projection_size : config.hidden_size),
+        view(lstm_reserve_width(config))};
+    args.weight_grads = {&weights, 1};
+    const Context context{.device = Device::cpu()};
+    const auto problem =
+        Problem::of(Check("test", context).as_query(), args.inputs, CellKind::kLstm);
+    const Config chosen = lstm_detail::choose_config(problem, Pass::kBackward, {kH100, true});
+    overlapped += chosen.overlap > 1 ? 1 : 0;
+    EXPECT_LE(workspace(context, args, CellKind::kLstm, chosen),
+              workspace(context, args, CellKind::kLstm, Config{.folds = chosen.folds}) + (3 << 20))
+        << "trial " << trial << ": " << chosen;
+  }
+  EXPECT_GT(overlapped, 200);
 }
 
 TEST(Tuning, BlocksThatWaitForEachOtherFitAPartOfTheCard) {

@@ -64,6 +64,12 @@ def test_one_long_sequence_keeps_memory_for_real_steps_alone(device, kind, form)
     assert kept - weights <= 1.01 * 4 * floats_per_row * sum(ONE_LONG)
 
 
+def test_a_quarter_of_padding_takes_no_room_in_the_reserve(device):
+    layer, x = nn.LSTM(8, 16).to(device), torch.randn(10, 4, 8, device=device)
+    full, short = (saved_bytes(lambda n=n: layer(x, lengths=[10, n, 10, 10])) for n in (10, 0))
+    assert full - short == 10 * 5 * 16 * 4  # Each step has four gates and a state.
+
+
 @pytest.fixture
 def packs_any_padding(monkeypatch):
     monkeypatch.setattr("hotlayers._ops.packed_batch._LEAST_PADDING", {"cpu": 0, "cuda": 0})
@@ -71,7 +77,7 @@ def packs_any_padding(monkeypatch):
 
 @pytest.mark.usefixtures("packs_any_padding")
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-@pytest.mark.parametrize("lengths", [[2, 0, 7, 2, 1], [0, 0], [3]])
+@pytest.mark.parametrize("lengths", [[2, 0, 7, 2, 1], [1, 0, 5, 2, 1], [0, 0], [2], [3]])
 def test_a_padded_batch_that_is_packed_on_the_way(device, kind, lengths):
     layer = kind(5, 12, 2, bidirectional=True).to(device)
     x = torch.randn(len(lengths), 8, 5, device=device).transpose(0, 1).requires_grad_()
@@ -117,10 +123,17 @@ def test_tracers_and_transforms_do_not_freeze_the_lengths():
     assert_all_close([[compiled(first), compiled(second)][1]], [expected], 1e-6)
 
 
-def test_the_formula_draws_a_packed_batchs_dropout_mask(device):
+@pytest.mark.parametrize("form", ["packed", "host lengths", "device lengths"])
+@pytest.mark.parametrize("lengths", [[2, 4, 2, 4], [3, 4, 2, 4], [1, 2, 2, 1], [4, 4, 4, 4]])
+def test_the_formula_draws_the_kernels_dropout_mask(device, form, lengths):
     layer = nn.LSTM(3, 5, 3, dropout=0.4, bidirectional=True).to(device).double()
-    x = torch.randn(4, 3, 3, device=device, dtype=torch.float64, requires_grad=True)
-    loss = layer(pack_padded_sequence(x, [4, 2, 1]))[0].data.sin().sum()
+    x = torch.randn(4, 4, 3, device=device, dtype=torch.float64, requires_grad=True)
+    if form == "packed":
+        output = layer(pack_padded_sequence(x, lengths, enforce_sorted=False))[0].data
+    else:
+        on = "cpu" if form == "host lengths" else device
+        output = layer(x, lengths=torch.tensor(lengths, device=on))[0]
+    loss = output.sin().sum()
     by_formula = torch.autograd.grad(loss, x, create_graph=True)
     assert_all_close(by_formula, torch.autograd.grad(loss, x), 1e-12)
 
@@ -178,7 +191,7 @@ def test_a_small_batch_does_not_wait_for_its_lengths():
 @pytest.mark.gpu
 @pytest.mark.usefixtures("packs_any_padding")
 def test_a_graph_does_not_read_lengths_back(monkeypatch):
-    monkeypatch.setattr("hotlayers._ops.packed_batch._LEAST_TO_READ_BACK", 0)
+    monkeypatch.setattr("hotlayers._ops.packed_batch._LEAST_TO_READ_BACK", {False: 0, True: 0})
     layer, x = nn.LSTM(8, 16).cuda().requires_grad_(False), torch.randn(8, 3, 8, device="cuda")
     lengths = torch.tensor([8, 8, 8], device="cuda")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -192,7 +205,7 @@ def test_a_graph_does_not_read_lengths_back(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("packs_any_padding")
 def test_lengths_on_another_device_are_named(monkeypatch):
-    monkeypatch.setattr("hotlayers._ops.packed_batch._LEAST_TO_READ_BACK", 0)
+    monkeypatch.setattr("hotlayers._ops.packed_batch._LEAST_TO_READ_BACK", {False: 0, True: 0})
     with pytest.raises(ValueError, match="lengths"):
         nn.LSTM(2, 3)(torch.zeros(8, 3, 2), lengths=torch.tensor([2, 5, 1], device="cuda"))
 

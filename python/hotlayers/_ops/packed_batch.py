@@ -3,13 +3,18 @@
 Their lengths lie on the host, with the longest first.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 _LEAST_PADDING = {"cpu": 2**16, "cuda": 2**22}
-"""The cells of padding that repay packing, which takes a dozen of torch's calls."""
-_LEAST_TO_READ_BACK = 2**25
-"""The cells of a batch that runs long enough to repay waiting for lengths that lie on the GPU."""
+"""The cells of padding that repay packing in Python, which takes a dozen of torch's calls."""
+_LEAST_TO_READ_BACK = {False: 2**24, True: 2**22}
+"""The cells of a batch that repay waiting for lengths that lie on the GPU, by whether it trains.
+
+Inference can gain only time. Training also keeps a reserve for each row.
+"""
 
 
 def lengths_of(batch_sizes: Tensor) -> Tensor:
@@ -22,33 +27,50 @@ def real_steps(lengths: Tensor, steps: int) -> Tensor:
     return torch.arange(steps, device=lengths.device)[:, None] < lengths
 
 
-def lengths_to_pack(input: Tensor, lengths: Tensor, cells_per_row: int) -> Tensor | None:
-    """A padded batch's lengths on the host, if packing it pays.
+def repays_packing(real_rows: Any, rows: int) -> Any:
+    """Whether the operator packs a batch with lengths on the host, as SortedBatch decides."""
+    return 4 * real_rows <= 3 * rows
 
-    Bad lengths are left for the operator to name.
-    """
+
+def lengths_on_host(input: Tensor, lengths: Tensor, cells_per_row: int, training: bool) -> Tensor:
+    """A padded batch's lengths, which are read back from the GPU if skipping its padding pays."""
     steps, batch, _ = input.shape
-    least, cells = _LEAST_PADDING.get(input.device.type), steps * batch * cells_per_row
-    if least is None or cells < least:
-        return None
-    if lengths.shape != (batch,) or lengths.dtype not in (torch.int32, torch.int64):
-        return None
-    # A graph can neither wait for lengths nor copy the rows' numbers from the host.
-    if input.is_cuda and torch.cuda.is_current_stream_capturing():
-        return None
-    if not lengths.is_cpu:
-        if lengths.device != input.device or cells < _LEAST_TO_READ_BACK:
-            return None
-        lengths = lengths.cpu().clamp(0, steps)
-    listed = lengths.tolist()
-    padding = steps * batch - sum(listed)
-    is_valid = min(listed) >= 0 and max(listed) <= steps
-    pays = 4 * padding >= steps * batch and padding * cells_per_row >= least
-    return lengths if is_valid and pays else None
+    if not lengths.is_cuda or steps * batch * cells_per_row < _LEAST_TO_READ_BACK[training]:
+        return lengths
+    if lengths.device != input.device or not _are_integers(lengths, batch):
+        return lengths
+    return lengths if torch.cuda.is_current_stream_capturing() else lengths.cpu().clamp(0, steps)
+
+
+def count_packed_rows(lengths: Tensor, input: Tensor) -> int:
+    """Returns 0 unless the operator packs the batch. Bad lengths are left for it to name."""
+    steps, batch, _ = input.shape
+    listed = lengths.tolist() if lengths.is_cpu and _are_integers(lengths, batch) else []
+    rows = sum(listed)
+    if rows <= 0 or not repays_packing(rows, steps * batch):
+        return 0
+    return rows if min(listed) >= 0 and max(listed) <= steps else 0
+
+
+def is_mostly_padding(input: Tensor, real_rows: int, cells_per_row: int) -> bool:
+    """Whether the padding of the input and the output takes about as much memory as the rest."""
+    padding = input.shape[0] * input.shape[1] - real_rows
+    least = _LEAST_PADDING.get(input.device.type)
+    if least is None or padding < 3 * real_rows or padding * cells_per_row < least:
+        return False
+    # A graph cannot copy the rows' numbers from the host.
+    return not (input.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _are_integers(lengths: Tensor, batch: int) -> bool:
+    return lengths.shape == (batch,) and lengths.dtype in (torch.int32, torch.int64)
 
 
 class Packing:
-    """Between a padded batch of [steps, batch, width], in any order, and its packed form."""
+    """Between a padded batch of [steps, batch, width], in any order, and its packed form.
+
+    SortedBatch in src/ops/lstm/problem.h finds the same order.
+    """
 
     def __init__(self, lengths: Tensor, steps: int, device: torch.device) -> None:
         self.lengths, order = lengths.sort(descending=True, stable=True)

@@ -20,7 +20,12 @@ from hotlayers._ops.native import (
     needs_gradients,
     ops,
 )
-from hotlayers._ops.packed_batch import Packing, lengths_to_pack
+from hotlayers._ops.packed_batch import (
+    Packing,
+    count_packed_rows,
+    is_mostly_padding,
+    lengths_on_host,
+)
 from hotlayers._ops.recurrent_formula import Kind, recurrent_formula
 
 
@@ -33,6 +38,8 @@ class Sizes(NamedTuple):
     layers: int
     directions: int
     bias: int
+    real_rows: int = 0
+    """If given, the sum of lengths that lie on the host. The reserve then has no other rows."""
 
 
 def recur(
@@ -46,14 +53,15 @@ def recur(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Time comes first in the input and the output. With two axes, they are packed."""
     tensors = (*weights, input, *state)
-    if lengths is not None and (packing := _packing(tensors, input, lengths, sizes)) is not None:
-        state = [None if each is None else packing.sort(each) for each in state]
-        output, hidden, cell = recur(
-            kind, packing.pack(input), weights, state, packing.lengths, sizes, dropout
-        )
-        return packing.pad(output), packing.unsort(hidden), packing.unsort(cell)
-
     training = needs_gradients(tensors)
+    if lengths is not None and input.dim() == 3 and _may_read_values(tensors):
+        cells_per_row = sizes.layers * sizes.directions * sizes.hidden
+        lengths = lengths_on_host(input, lengths, cells_per_row, training)
+        if training and (rows := count_packed_rows(lengths, input)):
+            if is_mostly_padding(input, rows, cells_per_row):
+                return _recur_packed(kind, input, weights, state, lengths, sizes, dropout)
+            sizes = sizes._replace(real_rows=rows)
+
     # Drawn on the device, so that each replay of a CUDA graph has a new mask.
     seed = torch.randint(2**62, (2,), device=input.device) if dropout > 0 else None
     rest = (lengths, seed, list(sizes), dropout, flags(input.dtype, "rnn"), training)
@@ -75,16 +83,29 @@ def recur(
     return output, hidden, cell
 
 
-def _packing(
-    tensors: Sequence[Tensor | None], input: Tensor, lengths: Tensor, sizes: Sizes
-) -> Packing | None:
+def _may_read_values(tensors: Sequence[Tensor | None]) -> bool:
     """A tracer would freeze the lengths' values, and a transform may hide them."""
-    if input.dim() == 2 or torch.compiler.is_compiling() or is_transformed(tensors):
-        return None
-    if torch._C._get_tracing_state() is not None or torch._C._len_torch_dispatch_stack() > 0:
-        return None
-    on_host = lengths_to_pack(input, lengths, sizes.layers * sizes.directions * sizes.hidden)
-    return None if on_host is None else Packing(on_host, len(input), input.device)
+    if torch.compiler.is_compiling() or is_transformed(tensors):
+        return False
+    return torch._C._get_tracing_state() is None and torch._C._len_torch_dispatch_stack() == 0
+
+
+def _recur_packed(
+    kind: Kind,
+    input: Tensor,
+    weights: list[Tensor],
+    state: Sequence[Tensor | None],
+    lengths: Tensor,
+    sizes: Sizes,
+    dropout: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The operator would skip the padding too, but keep the padded input and output alive."""
+    packing = Packing(lengths, len(input), input.device)
+    state = [None if each is None else packing.sort(each) for each in state]
+    output, hidden, cell = recur(
+        kind, packing.pack(input), weights, state, packing.lengths, sizes, dropout
+    )
+    return packing.pad(output), packing.unsort(hidden), packing.unsort(cell)
 
 
 def _check_lengths(kind: Kind, lengths: Tensor | None, input: Tensor) -> None:
@@ -125,11 +146,12 @@ def _forward_shapes(kind: Kind, input: Tensor, *arguments: Any) -> tuple[Tensor,
     sizes, rows = Sizes(*listed), input.shape[:-1]
     batch = lengths.shape[0] if input.dim() == 2 else rows[1]
     outputs, states = sizes.projection or sizes.hidden, sizes.layers * sizes.directions
+    kept = (sizes.real_rows,) if sizes.real_rows else rows
     return (
         input.new_empty(*rows, sizes.directions * outputs),
         input.new_empty(states, batch, outputs),
         input.new_empty(states, batch, sizes.hidden if kind == "lstm" else 0),
-        input.new_empty(*rows, getattr(ops, f"{kind}_reserve_width")(listed) if training else 0),
+        input.new_empty(*kept, getattr(ops, f"{kind}_reserve_width")(listed) if training else 0),
     )
 
 

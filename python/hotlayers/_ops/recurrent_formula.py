@@ -1,7 +1,6 @@
 """The LSTM and the GRU step by step in torch's own operators, for what derivatives.py describes."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from hotlayers._ops.derivatives import widened
-from hotlayers._ops.packed_batch import Packing, real_steps
+from hotlayers._ops.packed_batch import Packing, real_steps, repays_packing
 
 Kind = Literal["lstm", "gru"]
 State = tuple[Tensor, Tensor]
@@ -31,7 +30,7 @@ def recurrent_formula(
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """It has the operator's arguments and results, and the same seed gives the same masks."""
-    _, units, projection, layers, directions, has_bias = sizes
+    _, units, projection, layers, directions, has_bias = sizes[:6]
     values, each_has = widened(input), len(weights) // (layers * directions)
     packing = None
     if lengths is not None and input.dim() == 2:
@@ -67,8 +66,10 @@ def recurrent_formula(
         stacked = torch.stack(outputs, 2)
         if seed is not None and layer < layers - 1:
             scale = 1 / (1 - dropout) if dropout < 1 else 0.0
-            kept = _kept((*input.shape[:-1], *stacked.shape[2:]), layer, seed, dropout)
-            stacked = torch.where(packing.pad(kept) if packing else kept, stacked * scale, 0)
+            rows = _row_numbers(values, lengths, layer, packing is not None)
+            stacked = torch.where(
+                _kept(rows, directions, projection or units, seed, dropout), stacked * scale, 0
+            )
         values = stacked.flatten(2)
     hidden, cell = (torch.stack(each).to(input.dtype) for each in zip(*finals, strict=True))
     return (packing.pack(values) if packing else values).to(input.dtype), hidden, cell
@@ -113,13 +114,27 @@ def _recur(
     return torch.stack(outputs[::order]) if outputs else hidden[None][:0], hidden, cell
 
 
-def _kept(shape: Sequence[int], layer: int, seed: Tensor, dropout: float) -> Tensor:
-    """The mask of src/ops/lstm/dropout.h, for outputs of [*rows, directions, width]."""
-    *leading, width = shape
+def _row_numbers(values: Tensor, lengths: Tensor | None, layer: int, is_packed: bool) -> Tensor:
+    """[steps, batch]: where the kernels have a layer's rows, after those of the layers before it."""
+    (steps, batch, _), device = values.shape, values.device
+    padded = torch.arange(steps * batch, device=device).view(steps, batch) + layer * steps * batch
+    if lengths is None or not lengths.is_cpu:
+        return padded
+    # With lengths on the host they may pack the batch, in the order of Packing.
+    longest_first, order = lengths.sort(descending=True, stable=True)
+    is_real = real_steps(longest_first, steps).flatten()
+    rows = is_real.sum()
+    packed = (is_real.cumsum(0) - 1 + layer * rows).view(steps, batch)[:, order.argsort()]
+    packs = repays_packing(rows, steps * batch) | is_packed
+    return torch.where(packs.to(device), packed.to(device), padded)
+
+
+def _kept(rows: Tensor, directions: int, width: int, seed: Tensor, dropout: float) -> Tensor:
+    """The mask of src/ops/lstm/dropout.h, for outputs of [*rows.shape, directions, width]."""
     padded = -(-width // _PADDING) * _PADDING
-    draws = math.prod(leading) * padded // 4
-    counters = torch.arange(layer * draws, (layer + 1) * draws, device=seed.device)
-    words = _philox(seed[0], counters, seed[1]).view(*leading, padded)
+    draws = directions * padded // 4
+    counters = rows[..., None] * draws + torch.arange(draws, device=seed.device)
+    words = _philox(seed[0], counters, seed[1]).view(*rows.shape, directions, padded)
     return words[..., :width] >= int(dropout * 2**32)
 
 

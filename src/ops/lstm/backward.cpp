@@ -1,7 +1,9 @@
 #include <hotlayers/lstm.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
+#include <vector>
 
 #include "core/gemm.h"
 #include "gpu/runtime.h"
@@ -24,7 +26,7 @@ const char* name_of(CellKind cell) {
 Problem check_arguments(const Check& check, const LstmBackwardArgs& args, CellKind cell) {
   const Problem problem = Problem::of(check, args.inputs, cell);
   check.tensor("output", args.output, problem.output_shape(), {problem.dtype});
-  check_reserve(check, problem, args.reserve);
+  check_reserve(check, problem, args.inputs, args.reserve);
   if (args.output_grad) {
     check.tensor("output_grad", *args.output_grad, problem.output_shape(), {problem.dtype});
   }
@@ -50,6 +52,50 @@ std::vector<Weights> check_weight_grads(const Check& check, const Problem& probl
   return grads;
 }
 
+/// The products that give a layer's weight gradients, over so many rows.
+struct WeightProducts {
+  Correlation recurrent, input, projection;
+
+  WeightProducts(const Problem& problem, int layer, int64_t rows, bool accumulate = false)
+      : recurrent{problem.dtype,
+                  rows,
+                  problem.directions,
+                  problem.padded_gates(),
+                  PreviousOutputs::width(problem),
+                  accumulate},
+        input{problem.dtype,
+              rows,
+              1,
+              problem.directions * problem.padded_gates(),
+              problem.padded_inputs(layer),
+              accumulate},
+        projection{problem.dtype,          rows,      problem.directions, problem.padded_outputs(),
+                   problem.padded_units(), accumulate} {}
+};
+
+/// The most that any window of any layer needs.
+int64_t partial_bytes(const Problem& problem, int window) {
+  int64_t sums = 0;
+  for (int first = 0, end = 0; first < problem.steps; first = end) {
+    end += std::min(window, problem.steps - first);
+    for (const int layer : {0, problem.layers - 1}) {
+      const WeightProducts products(problem, layer,
+                                    problem.rows_before(end) - problem.rows_before(first));
+      sums = std::max({sums, products.recurrent.partial_sums(), products.input.partial_sums(),
+                       problem.projects ? products.projection.partial_sums() : 0});
+    }
+  }
+  return sums * size_of(accumulator_type(problem.dtype));
+}
+
+/// What a layer in flight has of its own. Its rows are those of one window, so layers that overlap
+/// need less of them than one that runs alone.
+struct Slot {
+  PackedWeights weights;
+  PackedWeightGrads weight_grads;
+  void *gate_grads, *unprojected, *projected_grads;
+};
+
 class Backward {
  public:
   Backward(Arena& arena, const Context& context, const LstmBackwardArgs& args,
@@ -61,147 +107,191 @@ class Backward {
         initial_hidden_(arena, problem, problem.outputs),
         hidden_grad_(arena, problem, problem.outputs),
         cell_grad_(arena, problem, problem.units),
-        weights_(arena, problem, Pass::kBackward, partial_bytes()),
-        loop_(arena, context, problem, Pass::kBackward, forced) {
-    const int64_t rows = problem.rows();
-    const int64_t all = rows * problem.directions;
-    if (finds_weight_grads()) weight_grads_ = PackedWeightGrads(arena, problem);
-    const int widest =
-        std::max(problem.widest_inputs(), problem.directions * PreviousOutputs::width(problem));
-    gemm_workspace_ = take_gemm_workspace(arena, context, 0, 0);
-    operands_ = take(arena, rows * widest, problem.dtype);
-    gate_grads_ = take(arena, all * problem.padded_gates(), problem.dtype);
-    if (!problem.projects) return;
-    unprojected_ = take(arena, all * problem.padded_units(), problem.dtype);
-    projected_grads_ = take(arena, all * problem.padded_outputs(), problem.dtype);
+        loop_(arena, context, problem, Pass::kBackward, forced),
+        gemm_workspace_(take_gemm_workspace(arena, context, 0, 0)),
+        widest_(std::max(problem.widest_inputs(),
+                         problem.directions * PreviousOutputs::width(problem))),
+        operands_(take(arena, problem.rows() * widest_, problem.dtype)) {
+    const bool has_weight_grads = !args.weight_grads.empty() && problem.rows() > 0;
+    const int64_t partials = has_weight_grads ? partial_bytes(problem, loop_.window()) : 0;
+    const int64_t rows =
+        problem.directions * problem.rows_before(std::min(loop_.window(), problem.steps));
+    const int64_t projected_rows = problem.projects ? rows : 0;
+    // A layer that runs alone is done with its weights, so the partial sums take their place.
+    const bool is_alone = loop_.config().overlap == 1;
+    while (std::ssize(slots_) < loop_.config().overlap) {
+      slots_.push_back({PackedWeights(arena, problem, Pass::kBackward, is_alone ? partials : 0),
+                        has_weight_grads ? PackedWeightGrads(arena, problem) : PackedWeightGrads(),
+                        take(arena, rows * problem.padded_gates(), problem.dtype),
+                        take(arena, projected_rows * problem.padded_units(), problem.dtype),
+                        take(arena, projected_rows * problem.padded_outputs(), problem.dtype)});
+    }
+    partials_ = is_alone ? slots_[0].weights.recurrent : arena.take(partials);
+    if (problem.skips_padding) {
+      outputs_ = take(arena, problem.rows() * problem.padded_inputs(1), problem.dtype);
+    }
   }
 
   void run(std::span<const Weights> weights, std::span<const Weights> weight_grads) const {
     const Lengths lengths = pack_lengths(context_, problem_, args_.inputs.lengths, lengths_);
-    Transfers in(Transfers::Way::kIn);
-    in.add(initial_hidden_.transfer(args_.inputs.initial_hidden));
-    in.add(hidden_grad_.transfer(args_.final_hidden_grad));
-    in.add(cell_grad_.transfer(args_.final_cell_grad));
-
-    for (int index = problem_.layers - 1; index >= 0; --index) {
-      weights_.pack(in, problem_, Pass::kBackward, index, weights);
-      for_each(context_, problem_.dtype, std::exchange(in, Transfers(Transfers::Way::kIn)));
-      Transfers out(Transfers::Way::kOut);
-      if (problem_.rows() > 0) {
-        const Recurrence layer = recurrence_of(index, lengths);
-        loop_.run(context_, Wave::of(layer));
-        if (!weight_grads.empty()) find_weight_grads(index, layer);
-        find_input_grad(index, out);
+    Transfers in = transfers_in(lengths);
+    for (int top = problem_.layers - 1; top >= 0; top -= loop_.config().overlap) {
+      Wave stack;
+      for (int slot = 0; slot < std::min(loop_.config().overlap, top + 1); ++slot) {
+        slots_[slot].weights.pack(in, problem_, Pass::kBackward, top - slot, weights);
+        for_each(context_, problem_.dtype, std::exchange(in, Transfers(Transfers::Way::kIn)));
+        stack.add(recurrence_of(top - slot, slot, lengths));
       }
-      if (!weight_grads.empty()) weight_grads_.unpack(out, problem_, index, weight_grads);
-      if (index == 0) {
-        if (args_.initial_hidden_grad) out.add(hidden_grad_.transfer(args_.initial_hidden_grad));
-        if (args_.initial_cell_grad) out.add(cell_grad_.transfer(args_.initial_cell_grad));
+      if (problem_.rows() > 0) run_stack(top, stack);
+      for (int slot = 0; slot < stack.size; ++slot) {
+        Transfers out = slot == top ? transfers_out(lengths) : Transfers(Transfers::Way::kOut);
+        if (!weight_grads.empty())
+          slots_[slot].weight_grads.unpack(out, problem_, top - slot, weight_grads);
+        for_each(context_, problem_.dtype, out);
       }
-      for_each(context_, problem_.dtype, out);
     }
   }
 
  private:
   Reserved kept(int index) const { return Reserved::of(problem_, args_.reserve, index); }
   bool is_last(int index) const { return index == problem_.layers - 1; }
-  bool finds_weight_grads() const { return !args_.weight_grads.empty() && problem_.rows() > 0; }
 
-  Recurrence recurrence_of(int index, const Lengths& lengths) const {
-    Sequences output_grad = Sequences::padded(problem_, operands_);
-    if (is_last(index)) {
-      output_grad = args_.output_grad ? Sequences::of(problem_, *args_.output_grad) : Sequences{};
+  void* operands_of(const Recurrence& window) const {
+    return advance(operands_, int64_t{window.lengths.skipped_rows} * widest_, problem_.dtype);
+  }
+
+  /// Between all the windows' operands and a view of the caller's.
+  Transfer with_operands(const ConstTensorView& view, const Lengths& lengths, int parts) const {
+    Transfer transfer = rows_transfer(view, operands_, lengths, parts);
+    transfer.row_stride = widest_;
+    return transfer;
+  }
+
+  Transfers transfers_in(const Lengths& lengths) const {
+    Transfers in(Transfers::Way::kIn);
+    in.add(initial_hidden_.transfer(args_.inputs.initial_hidden, lengths));
+    in.add(hidden_grad_.transfer(args_.final_hidden_grad, lengths));
+    in.add(cell_grad_.transfer(args_.final_cell_grad, lengths));
+    if (!problem_.skips_padding) return in;
+    in.add(rows_transfer(args_.output, outputs_, lengths, problem_.directions));
+    if (args_.output_grad) in.add(with_operands(*args_.output_grad, lengths, problem_.directions));
+    return in;
+  }
+
+  Transfers transfers_out(const Lengths& lengths) const {
+    Transfers out(Transfers::Way::kOut);
+    if (args_.input_grad && !suits_gemm(problem_, *args_.input_grad)) {
+      out.add(with_operands(*args_.input_grad, lengths, 1));
     }
+    if (args_.initial_hidden_grad)
+      out.add(hidden_grad_.transfer(args_.initial_hidden_grad, lengths));
+    if (args_.initial_cell_grad) out.add(cell_grad_.transfer(args_.initial_cell_grad, lengths));
+    return out;
+  }
+
+  Sequences output_grad() const {
+    if (!args_.output_grad) return {};
+    return problem_.skips_padding ? Sequences::padded(problem_, operands_, widest_)
+                                  : Sequences::of(problem_, *args_.output_grad);
+  }
+
+  Sequences outputs_of(int index) const {
+    if (!is_last(index)) return Sequences::padded(problem_, kept(index).outputs);
+    return problem_.skips_padding ? Sequences::padded(problem_, outputs_)
+                                  : Sequences::of(problem_, args_.output);
+  }
+
+  Recurrence recurrence_of(int index, int slot, const Lengths& lengths) const {
+    const Slot& own = slots_[slot];
     return {problem_,
             lengths,
-            weights_.recurrent,
-            weights_.projection,
+            own.weights.recurrent,
+            own.weights.projection,
             nullptr,
             kept(index).gates,
             kept(index).cells,
-            output_grad,
+            is_last(index) ? output_grad() : Sequences{},
             hidden_grad_.of_layer(index),
             cell_grad_.of_layer(index),
-            gate_grads_,
-            unprojected_,
-            projected_grads_};
+            own.gate_grads,
+            own.unprojected,
+            own.projected_grads,
+            slot};
   }
 
-  Correlation recurrent_grad() const {
-    return {problem_.dtype, problem_.rows(), problem_.directions, problem_.padded_gates(),
-            PreviousOutputs::width(problem_)};
-  }
-  Correlation input_weight_grad(int index) const {
-    return {problem_.dtype, problem_.rows(), 1, problem_.directions * problem_.padded_gates(),
-            problem_.padded_inputs(index)};
-  }
-  Correlation projection_grad() const {
-    return {problem_.dtype, problem_.rows(), problem_.directions, problem_.padded_outputs(),
-            problem_.padded_units()};
-  }
-
-  int64_t partial_bytes() const {
-    if (!finds_weight_grads()) return 0;
-    const int64_t sums =
-        std::max({recurrent_grad().partial_sums(), input_weight_grad(0).partial_sums(),
-                  input_weight_grad(problem_.layers - 1).partial_sums(),
-                  problem_.projects ? projection_grad().partial_sums() : 0});
-    return sums * size_of(accumulator_type(problem_.dtype));
-  }
-
-  void find_weight_grads(int index, const Recurrence& layer) const {
-    const Sequences outputs = is_last(index) ? Sequences::of(problem_, args_.output)
-                                             : Sequences::padded(problem_, kept(index).outputs);
-    for_each(context_, problem_.dtype,
-             PreviousOutputs{layer, outputs, initial_hidden_.of_layer(index), operands_});
-    // The loop is done with its weights, so the partial sums take their place.
-    const auto find = [&](const Correlation& product, void* left, void* right, void* result) {
-      product.run(context_, left, right, result, weights_.recurrent, gemm_workspace_);
+  /// Takes the layers from `top` down through time.
+  void run_stack(int top, const Wave& stack) const {
+    std::array<bool, kMaxOverlap> has_begun{};
+    const auto enter = [&](Recurrence& window) {
+      if (!is_last(top - window.slot))
+        window.sequences = Sequences::padded(problem_, operands_of(window));
     };
-    find(recurrent_grad(), gate_grads_, operands_, weight_grads_.recurrent);
-    find(input_weight_grad(index), gate_grads_, input_of(index, layer.lengths.of_sequences),
-         weight_grads_.input);
-    if (problem_.projects)
-      find(projection_grad(), projected_grads_, unprojected_, weight_grads_.projection);
+    loop_.run(context_, stack, enter, [&](const Recurrence& window) {
+      if (!args_.weight_grads.empty()) {
+        find_weight_grads(top - window.slot, stack.layers.at(window.slot), window,
+                          std::exchange(has_begun.at(window.slot), true));
+      }
+      find_input_grad(top - window.slot, window);
+    });
   }
 
-  /// What the layer read, with zeros past each length.
-  void* input_of(int index, const int32_t* lengths) const {
+  void find_weight_grads(int index, const Recurrence& layer, const Recurrence& window,
+                         bool accumulate) const {
+    for_each(context_, problem_.dtype,
+             PreviousOutputs{layer, outputs_of(index), initial_hidden_.of_layer(index),
+                             window.lengths.skipped_rows, window.rows(), operands_of(window)});
+    const auto find = [&](const Correlation& product, void* left, void* right, void* result) {
+      product.run(context_, left, right, result, partials_, gemm_workspace_);
+    };
+    const WeightProducts products(problem_, index, window.rows(), accumulate);
+    const PackedWeightGrads& grads = slots_[window.slot].weight_grads;
+    find(products.recurrent, window.gate_grads, operands_of(window), grads.recurrent);
+    find(products.input, window.gate_grads, input_of(index, window), grads.input);
+    if (!problem_.projects) return;
+    find(products.projection, window.projected_grads, window.unprojected, grads.projection);
+  }
+
+  /// What a window of the layer read, with zeros past each length.
+  void* input_of(int index, const Recurrence& window) const {
     const LstmInputs& inputs = args_.inputs;
+    const DType dtype = problem_.dtype;
+    const Lengths& lengths = window.lengths;
+    void* copy = operands_of(window);
     if (index > 0) {
-      void* outputs = kept(index - 1).outputs;
+      void* outputs = advance(kept(index - 1).outputs,
+                              int64_t{lengths.skipped_rows} * problem_.padded_inputs(index), dtype);
       if (inputs.dropout == 0) return outputs;
-      for_each(context_, problem_.dtype, Dropout(problem_, inputs, index - 1, outputs, operands_));
-      return operands_;
+      for_each(context_, dtype, Dropout(problem_, inputs, index - 1, outputs, copy).of(window));
+      return copy;
     }
-    if ((lengths == nullptr || problem_.is_packed) && suits_gemm(problem_, inputs.input)) {
-      return const_cast<void*>(inputs.input.data);
+    const ConstTensorView input = window.part_of(inputs.input);
+    if ((lengths.of_sequences == nullptr || problem_.is_packed) && suits_gemm(problem_, input)) {
+      return const_cast<void*>(input.data);
     }
     Transfers in(Transfers::Way::kIn);
-    in.add(input_transfer(inputs.input, operands_, lengths));
-    for_each(context_, problem_.dtype, in);
-    return operands_;
+    in.add(rows_transfer(input, copy, lengths));
+    for_each(context_, dtype, in);
+    return copy;
   }
 
-  void find_input_grad(int index, Transfers& out) const {
-    void* result = operands_;
+  void find_input_grad(int index, const Recurrence& window) const {
+    const int gates = problem_.directions * problem_.padded_gates();
+    const int width = problem_.padded_inputs(index);
+    GemmOperand result{operands_of(window), window.rows(), width, index == 0 ? widest_ : width};
     if (index == 0) {
       if (!args_.input_grad) return;
       if (suits_gemm(problem_, *args_.input_grad)) {
-        result = args_.input_grad->data;
-      } else {
-        out.add(input_transfer(*args_.input_grad, operands_, nullptr));
+        result = {const_cast<void*>(window.part_of(*args_.input_grad).data), window.rows(), width};
       }
     }
-    const int gates = problem_.directions * problem_.padded_gates();
-    const int width = problem_.padded_inputs(index);
     plan_gemm(context_, {.dtype = problem_.dtype,
-                         .a = {gate_grads_, problem_.rows(), gates},
-                         .b = {weights_.input, gates, width},
-                         .c = {result, problem_.rows(), width},
+                         .a = {window.gate_grads, window.rows(), gates},
+                         .b = {slots_[window.slot].weights.input, gates, width},
+                         .c = result,
                          .workspace = gemm_workspace_})();
     if (index == 0 || args_.inputs.dropout == 0) return;
-    for_each(context_, problem_.dtype, Dropout(problem_, args_.inputs, index - 1, result, result));
+    for_each(context_, problem_.dtype,
+             Dropout(problem_, args_.inputs, index - 1, result.data, result.data).of(window));
   }
 
   const Context& context_;
@@ -209,15 +299,16 @@ class Backward {
   Problem problem_;
   int32_t* lengths_;
   PackedStates initial_hidden_, hidden_grad_, cell_grad_;
-  PackedWeights weights_;
-  PackedWeightGrads weight_grads_;
   TimeLoop loop_;
   std::span<std::byte> gemm_workspace_;
-  /// In turn: a layer's output gradient, its previous outputs, its input, and its input gradient.
+  /// Each window has `widest_` elements for each of its rows. They hold in turn a layer's output
+  /// gradient, its previous outputs, its input, and its input gradient.
+  int widest_;
   void* operands_;
-  void* gate_grads_;
-  void* unprojected_ = nullptr;
-  void* projected_grads_ = nullptr;
+  std::vector<Slot> slots_;
+  void* partials_;
+  /// The last layer's, packed, if padding is skipped.
+  void* outputs_ = nullptr;
 };
 
 }  // namespace
@@ -225,13 +316,15 @@ class Backward {
 size_t workspace(const Context& context, const LstmBackwardArgs& args, CellKind cell,
                  const std::optional<Config>& forced) {
   const Check check(name_of(cell), context, Check::Purpose::kQuery);
-  return measure<Backward>(context, args, check_arguments(check, args, cell), forced);
+  const SortedBatch batch(check_arguments(check, args, cell), args.inputs, args.reserve);
+  return measure<Backward>(context, args, batch.problem(), forced);
 }
 
 void run(const Context& context, const LstmBackwardArgs& args, CellKind cell,
          const std::optional<Config>& forced) {
   const Check check(name_of(cell), context);
-  const Problem problem = check_arguments(check, args, cell);
+  const SortedBatch batch(check_arguments(check, args, cell), args.inputs, args.reserve);
+  const Problem& problem = batch.problem();
   const std::vector<Weights> weights =
       check_weights(check, "weights", problem, args.inputs.weights);
   const std::vector<Weights> weight_grads = check_weight_grads(check, problem, args.weight_grads);

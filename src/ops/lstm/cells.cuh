@@ -47,12 +47,18 @@ struct Place {
   __device__ bool is_last() const { return step == length - 1; }
 };
 
+/// Places use a packed batch's positions as they are listed, which count from before the window.
+__device__ inline int origin_of(const Recurrence& layer) {
+  return layer.is_packed ? -layer.lengths.skipped_rows : 0;
+}
+
 /// A thread's elements in a buffer of [rows][D][units], which may be absent.
 template <class Element>
 class InRows {
  public:
   __device__ InRows(const Recurrence& layer, void* buffer, int direction, int unit)
-      : first_(pinned(static_cast<Element*>(buffer) + (direction * layer.padded_units() + unit))),
+      : first_(pinned(static_cast<Element*>(buffer) +
+                      layer.in_rows(origin_of(layer), 0, direction, layer.padded_units(), unit))),
         row_bytes_(pinned<uint32_t>(
             buffer == nullptr ? 0 : layer.directions * layer.padded_units() * sizeof(Element))) {}
 
@@ -89,7 +95,7 @@ class CellsBase {
         outputs_(pinned(layer.sequences.units - unit)),
         rows_per_position_(pinned(layer.rows_per_position())),
         first_rows_(pinned(layer.lengths.first_rows)),
-        output_(pinned(&layer.sequences.at<T>(0, 0, direction, unit))),
+        output_(pinned(&layer.sequences.at<T>(origin_of(layer), 0, direction, unit))),
         position_stride_(pinned(layer.sequences.position_stride)),
         batch_stride_(pinned(layer.sequences.batch_stride)) {}
 
@@ -333,9 +339,10 @@ class BackwardCells : public CellsBase<typename Math::Element, kWidth> {
     if constexpr (Cell::kStateIsHidden) {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) recurrent[i] += state[i];
+    } else {
+      this->in_states(layer_.cell_states, place) = state;
     }
     this->in_states(layer_.hidden_states, place) = recurrent;
-    this->in_states(layer_.cell_states, place) = state;
   }
 
  private:

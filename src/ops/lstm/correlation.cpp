@@ -37,6 +37,7 @@ void Correlation::run(const Context& context, void* left, void* right, void* res
                         .c = {to, left_width, right_width},
                         .batch = batch,
                         .wide_result = true,
+                        .accumulate = accumulates && to == result,
                         .workspace = gemm_workspace})();
   };
   const int whole = splits();
@@ -53,7 +54,7 @@ void Correlation::run(const Context& context, void* left, void* right, void* res
     }
     for_each(context, dtype,
              AddParts{partials, rest > 0 ? whole + 1 : whole, results(),
-                      advance(result, group * results(), wide)});
+                      advance(result, group * results(), wide), accumulates});
   }
 }
 

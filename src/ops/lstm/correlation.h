@@ -18,6 +18,8 @@ struct Correlation {
   DType dtype;
   int64_t rows;
   int groups, left_width, right_width;
+  /// Whether it adds to the result, as each window of rows but the first does.
+  bool accumulates = false;
 
   int splits() const;
   int64_t results() const { return int64_t{left_width} * right_width; }
@@ -34,13 +36,14 @@ struct AddParts {
   int parts;
   int64_t size;
   void* to;
+  bool accumulates;
 
   int64_t count() const { return size; }
 
   template <class Numerics>
   HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
     using Real = typename Numerics::Real;
-    Real total = 0;
+    Real total = accumulates ? static_cast<Real*>(to)[index] : 0;
     for (int part = 0; part < parts; ++part)
       total += static_cast<Real*>(partials)[part * size + index];
     static_cast<Real*>(to)[index] = total;

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "ops/lstm/aligned_vector.h"
+#include "ops/lstm/recurrence.h"
 
 namespace hotlayers::lstm_detail {
 
@@ -41,14 +42,12 @@ struct Dropout {
         threshold(static_cast<uint64_t>(inputs.dropout * 0x1p32)),
         scale(inputs.dropout < 1 ? 1 / (1 - inputs.dropout) : 0) {}
 
-  /// The same for the elements from `begin` to before `end`.
-  Dropout part(int64_t begin, int64_t end, DType dtype) const {
-    Dropout some = *this;
-    some.from = advance(from, begin, dtype);
-    some.to = advance(to, begin, dtype);
-    some.size = end - begin;
-    some.first += begin;
-    return some;
+  /// The same for a window alone, if `from` and `to` start at its first row.
+  Dropout of(const Recurrence& window) const {
+    Dropout part = *this;
+    part.size = window.rows() * window.padded_inputs(1);
+    part.first += int64_t{window.lengths.skipped_rows} * window.padded_inputs(1);
+    return part;
   }
 
   int64_t count() const { return size / kVectorWidth; }

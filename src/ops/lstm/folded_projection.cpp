@@ -19,14 +19,17 @@ GemmOperand projection_of(const Recurrence& layer) {
 }  // namespace
 
 FoldedProjection::FoldedProjection(Arena& arena, const Context& context, const Problem& problem,
-                                   Pass pass)
+                                   Pass pass, int overlap)
     : pass_(pass), gemm_workspace_(take_gemm_workspace(arena, context, 0, 0)) {
   const DType wide = accumulator_type(problem.dtype);
   const int64_t units = problem.padded_units();
   const int64_t states = int64_t{problem.directions} * problem.batch;
   const int64_t rows = problem.directions * problem.rows();
-  weights_ = take(arena, units * problem.directions * problem.padded_gates(), problem.dtype);
-  hidden_states_ = take(arena, states * units, wide);
+  for (int slot = 0; slot < overlap; ++slot) {
+    weights_.at(slot) =
+        take(arena, units * problem.directions * problem.padded_gates(), problem.dtype);
+    hidden_states_.at(slot) = take(arena, states * units, wide);
+  }
   projected_ =
       take(arena, rows * problem.padded_outputs(), pass == Pass::kForward ? problem.dtype : wide);
   if (pass == Pass::kBackward) return;
@@ -35,27 +38,47 @@ FoldedProjection::FoldedProjection(Arena& arena, const Context& context, const P
   initial_sums_ = take(arena, states * problem.padded_gates(), wide);
 }
 
+void FoldedProjection::fold(const Context& context, const Recurrence& layer) const {
+  const int gates = layer.padded_gates();
+  const int units = layer.padded_units();
+  const int outputs = layer.padded_outputs();
+  void* folded = weights_.at(layer.slot);
+  if (pass_ == Pass::kForward) {
+    multiply(context, layer, {layer.weights, gates, outputs}, projection_of(layer),
+             {folded, gates, units});
+  } else {
+    multiply(context, layer, {layer.projection, units, outputs}, {layer.weights, outputs, gates},
+             {folded, units, gates});
+  }
+}
+
 Recurrence FoldedProjection::begin(const Context& context, const Recurrence& layer) const {
   const bool forward = pass_ == Pass::kForward;
-  forward ? begin_forward(context, layer) : begin_backward(context, layer);
-  // What a projected state brings has gone into the gates, or into the outputs' gradient.
-  fill_states(context, layer, layer.padded_units(), {hidden_states_, true}, {});
+  // The plain layer's own state serves a later window, unless a sequence may start in it.
+  if (!forward || layer.reverse_only || layer.lengths.skipped == 0) {
+    forward ? begin_forward(context, layer) : begin_backward(context, layer);
+    // What a projected state brings has gone into the gates, or into the outputs' gradient.
+    fill_states(context, layer, layer.padded_units(), {hidden_states_.at(layer.slot), true}, {});
+  }
 
   Recurrence plain = layer;
   static_cast<Problem&>(plain) = layer.without_projection();
-  plain.weights = weights_;
-  plain.hidden_states = hidden_states_;
-  plain.sequences = Sequences::padded(plain, forward ? unprojected_ : layer.unprojected);
+  plain.weights = weights_.at(layer.slot);
+  plain.hidden_states = hidden_states_.at(layer.slot);
+  plain.sequences = Sequences::padded(plain, unprojected_of(layer));
   return plain;
+}
+
+void* FoldedProjection::unprojected_of(const Recurrence& layer) const {
+  if (pass_ == Pass::kBackward) return layer.unprojected;
+  return advance(unprojected_, int64_t{layer.lengths.skipped_rows} * layer.padded_units(),
+                 layer.dtype);
 }
 
 void FoldedProjection::begin_forward(const Context& context, const Recurrence& layer) const {
   const int gates = layer.padded_gates();
   const int outputs = layer.padded_outputs();
   const GemmOperand recurrent{layer.weights, gates, outputs};
-  multiply(context, layer, recurrent, projection_of(layer),
-           {weights_, gates, layer.padded_units()});
-
   // The initial state is no projection of anything, so it takes the unfolded weights.
   fill_states(context, layer, outputs, {initial_}, {layer.hidden_states, true});
   multiply(context, layer, {initial_, layer.batch, outputs}, recurrent.transposed(),
@@ -67,9 +90,6 @@ void FoldedProjection::begin_backward(const Context& context, const Recurrence& 
   const int units = layer.padded_units();
   const int outputs = layer.padded_outputs();
   const GemmOperand unprojection{layer.projection, units, outputs};
-  multiply(context, layer, unprojection, {layer.weights, outputs, layer.padded_gates()},
-           {weights_, units, layer.padded_gates()});
-
   // Until the loop has ended, `unprojected` holds the gradient of the plain layer's outputs.
   for_each(context, layer.dtype, CollectOutputGrads{{layer, layer.projected_grads}});
   multiply(context, layer, by_direction(layer, layer.projected_grads, outputs),
@@ -79,7 +99,7 @@ void FoldedProjection::begin_backward(const Context& context, const Recurrence& 
 void FoldedProjection::finish(const Context& context, const Recurrence& layer) const {
   const GemmOperand projected = by_direction(layer, projected_, layer.padded_outputs());
   if (pass_ == Pass::kForward) {
-    multiply(context, layer, by_direction(layer, unprojected_, layer.padded_units()),
+    multiply(context, layer, by_direction(layer, unprojected_of(layer), layer.padded_units()),
              projection_of(layer).transposed(), projected);
     return for_each(context, layer.dtype, EmitProjected{{layer, projected_}});
   }

@@ -2,6 +2,7 @@
 
 #include <hotlayers/context.h>
 
+#include <array>
 #include <span>
 
 #include "core/gemm.h"
@@ -17,10 +18,14 @@ namespace hotlayers::lstm_detail {
 /// one exchange a step in place of two. All steps are then projected at once, after the loop.
 class FoldedProjection {
  public:
-  FoldedProjection(Arena& arena, const Context& context, const Problem& problem, Pass pass);
+  /// For up to `overlap` layers in flight.
+  FoldedProjection(Arena& arena, const Context& context, const Problem& problem, Pass pass,
+                   int overlap);
 
+  /// Makes the plain layer's weights, for all the windows of `layer`.
+  void fold(const Context& context, const Recurrence& layer) const;
   /// Returns the plain layer, whose loop must run before `finish`. Together they do all that the
-  /// loop of `layer` would.
+  /// loop of `layer` would, which may be a window.
   Recurrence begin(const Context& context, const Recurrence& layer) const;
   void finish(const Context& context, const Recurrence& layer) const;
 
@@ -29,13 +34,15 @@ class FoldedProjection {
 
   void begin_forward(const Context& context, const Recurrence& layer) const;
   void begin_backward(const Context& context, const Recurrence& layer) const;
+  /// The plain layer's outputs, or their gradient.
+  void* unprojected_of(const Recurrence& layer) const;
   /// c = a b, for each direction.
   void multiply(const Context& context, const Recurrence& layer, const GemmOperand& a,
                 const GemmOperand& b, const GemmOperand& c, Result result = Result::kNarrow) const;
 
   Pass pass_;
-  /// The plain layer's recurrent weights, and its wide hidden states.
-  void *weights_, *hidden_states_;
+  /// Each plain layer's recurrent weights, and its wide hidden states.
+  std::array<void*, kMaxOverlap> weights_{}, hidden_states_{};
   /// [rows][D][outputs]: the outputs, or the wide gradients that each step passes back.
   void* projected_;
   /// For the forward pass: the plain layer's outputs, the initial state in the input's type, and

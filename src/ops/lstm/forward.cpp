@@ -28,7 +28,7 @@ Problem check_arguments(const Check& check, const LstmArgs& args, CellKind cell)
   if (args.final_hidden) check.writable("final_hidden", *args.final_hidden);
   if (args.final_cell) check.writable("final_cell", *args.final_cell);
   if (args.reserve) {
-    check_reserve(check, problem, *args.reserve);
+    check_reserve(check, problem, args.inputs, *args.reserve);
     check.disjoint("reserve", *args.reserve, "input", args.inputs.input);
     check.disjoint("reserve", *args.reserve, "output", args.output);
   }
@@ -54,7 +54,7 @@ class Forward {
     const bool keeps_inner = problem.layers > 1 && (!args.reserve || args.inputs.dropout > 0);
     const int width =
         std::max(suits_gemm(problem, args.inputs.input) ? 0 : problem.padded_inputs(0),
-                 keeps_inner ? problem.padded_inputs(1) : 0);
+                 keeps_inner || problem.skips_padding ? problem.padded_inputs(1) : 0);
     inputs_ = take(arena, problem.rows() * width, problem.dtype);
     const int gates = args.reserve ? 0 : problem.directions * problem.padded_gates();
     gates_ = take(arena, problem.rows() * gates, problem.dtype);
@@ -66,24 +66,31 @@ class Forward {
     const LstmInputs& inputs = args_.inputs;
     const Lengths lengths = pack_lengths(context_, problem_, inputs.lengths, lengths_);
     Transfers in(Transfers::Way::kIn);
-    in.add(hidden_.transfer(inputs.initial_hidden));
-    in.add(cell_.transfer(problem_.is_gru ? inputs.initial_hidden : inputs.initial_cell));
-    if (!suits_gemm(problem_, inputs.input)) {
-      in.add(input_transfer(inputs.input, inputs_, lengths.of_sequences));
-    }
+    in.add(hidden_.transfer(inputs.initial_hidden, lengths));
+    in.add(cell_.transfer(problem_.is_gru ? inputs.initial_hidden : inputs.initial_cell, lengths));
+    if (!suits_gemm(problem_, inputs.input)) in.add(rows_transfer(inputs.input, inputs_, lengths));
+    if (problem_.skips_padding && args_.reserve && args_.reserve->shape.size() == 3)
+      in.add(zeros_for_spare_rows(*args_.reserve));
 
     for (int first = 0; first < problem_.layers; first += loop.config().overlap) {
-      const int count = std::min(loop.config().overlap, problem_.layers - first);
-      for (int i = 0; i < count; ++i) {
-        weights_.at(i).pack(in, problem_, Pass::kForward, first + i, weights);
+      Wave stack;
+      for (int slot = 0; slot < std::min(loop.config().overlap, problem_.layers - first); ++slot) {
+        weights_.at(slot).pack(in, problem_, Pass::kForward, first + slot, weights);
         for_each(context_, problem_.dtype, std::exchange(in, Transfers(Transfers::Way::kIn)));
+        stack.add(recurrence_of(first + slot, slot, lengths));
       }
-      if (problem_.rows() > 0) run_layers(loop, first, count, lengths);
+      if (problem_.rows() == 0) continue;
+      multiply_input(first, stack.layers[0]);
+      loop.run(context_, stack, [&](const Recurrence& window) {
+        if (window.slot > 0) multiply_input(first + window.slot, window);
+      });
     }
 
     Transfers out(Transfers::Way::kOut);
-    if (args_.final_hidden) out.add(hidden_.transfer(args_.final_hidden));
-    if (args_.final_cell) out.add(cell_.transfer(args_.final_cell));
+    if (problem_.skips_padding)
+      out.add(rows_transfer(args_.output, inputs_, lengths, problem_.directions));
+    if (args_.final_hidden) out.add(hidden_.transfer(args_.final_hidden, lengths));
+    if (args_.final_cell) out.add(cell_.transfer(args_.final_cell, lengths));
     for_each(context_, problem_.dtype, out);
   }
 
@@ -93,42 +100,33 @@ class Forward {
                          : Reserved{gates_, nullptr, inputs_};
   }
 
-  /// Takes `count` layers through time, each a window behind the one below it.
-  void run_layers(const TimeLoop& loop, int first, int count, const Lengths& lengths) const {
-    const int steps = problem_.steps;
-    const int window = count > 1 ? loop.config().window : steps;
-    const int windows = ceil_div(steps, window);
-    multiply_input(first, weights_[0], 0, steps);
-    for (int lead = 0; lead < windows + count - 1; ++lead) {
-      Wave wave;
-      for (int i = std::max(lead - windows + 1, 0); i < std::min(lead + 1, count); ++i) {
-        const int begin = (lead - i) * window;
-        const int end = begin + std::min(window, steps - begin);
-        if (i > 0) multiply_input(first + i, weights_[i], begin, end);
-        wave.layers.at(wave.size++) =
-            recurrence_of(first + i, weights_[i], lengths).window(begin, end);
-      }
-      loop.run(context_, wave);
-    }
+  /// A reserve with room for the padding is cleared there, so that all its bits are the same on
+  /// every run.
+  Transfer zeros_for_spare_rows(const TensorView& reserve) const {
+    const auto width = static_cast<int>(reserve.shape[2]);
+    const auto rows = static_cast<int>(reserve.shape[0] * reserve.shape[1] - problem_.rows());
+    return {{advance(reserve.data, problem_.rows() * width, problem_.dtype)},
+            {},
+            Axis::plain(rows, 0),
+            Axis::padded(width, 1)};
   }
 
-  /// Gives a layer's gates their input's share, from step `begin` to before `end`.
-  void multiply_input(int index, const PackedWeights& weights, int begin, int end) const {
+  /// Gives the gates of a window of layer `index` their input's share.
+  void multiply_input(int index, const Recurrence& window) const {
     const DType dtype = problem_.dtype;
-    const int64_t skipped = problem_.rows_before(begin);
-    const int64_t rows = problem_.rows_before(end) - skipped;
     const int width = problem_.padded_inputs(index);
     const int gates = problem_.directions * problem_.padded_gates();
-    const void* input = index == 0 ? first_input() : kept(index - 1).outputs;
+    const int64_t skipped = int64_t{window.lengths.skipped_rows} * width;
+    void* input = advance(index == 0 ? first_input() : kept(index - 1).outputs, skipped, dtype);
     if (index > 0 && args_.inputs.dropout > 0) {
-      const Dropout whole(problem_, args_.inputs, index - 1, kept(index - 1).outputs, inputs_);
-      for_each(context_, dtype, whole.part(skipped * width, (skipped + rows) * width, dtype));
-      input = inputs_;
+      void* outputs = std::exchange(input, advance(inputs_, skipped, dtype));
+      for_each(context_, dtype,
+               Dropout(problem_, args_.inputs, index - 1, outputs, input).of(window));
     }
     plan_gemm(context_, {.dtype = dtype,
-                         .a = {advance(input, skipped * width, dtype), rows, width},
-                         .b = GemmOperand{weights.input, gates, width}.transposed(),
-                         .c = {advance(kept(index).gates, skipped * gates, dtype), rows, gates},
+                         .a = {input, window.rows(), width},
+                         .b = GemmOperand{weights_[window.slot].input, gates, width}.transposed(),
+                         .c = {window.gates, window.rows(), gates},
                          .workspace = gemm_workspace_})();
   }
 
@@ -136,14 +134,20 @@ class Forward {
     return suits_gemm(problem_, args_.inputs.input) ? args_.inputs.input.data : inputs_;
   }
 
-  Recurrence recurrence_of(int index, const PackedWeights& weights, const Lengths& lengths) const {
+  Sequences outputs_of(int index) const {
+    if (index < problem_.layers - 1) return Sequences::padded(problem_, kept(index).outputs);
+    return problem_.skips_padding ? Sequences::padded(problem_, inputs_)
+                                  : Sequences::of(problem_, args_.output);
+  }
+
+  Recurrence recurrence_of(int index, int slot, const Lengths& lengths) const {
     const Reserved own = kept(index);
+    const PackedWeights& weights = weights_.at(slot);
     Recurrence layer{problem_,       lengths,   weights.recurrent, weights.projection,
-                     weights.biases, own.gates, own.cells};
-    layer.sequences = index == problem_.layers - 1 ? Sequences::of(problem_, args_.output)
-                                                   : Sequences::padded(problem_, own.outputs);
+                     weights.biases, own.gates, own.cells,         outputs_of(index)};
     layer.hidden_states = hidden_.of_layer(index);
     layer.cell_states = cell_.of_layer(index);
+    layer.slot = slot;
     return layer;
   }
 
@@ -166,7 +170,8 @@ class Forward {
 size_t workspace(const Context& context, const LstmArgs& args, CellKind cell,
                  const std::optional<Config>& forced) {
   const Check check(name_of(cell), context, Check::Purpose::kQuery);
-  const Problem problem = check_arguments(check, args, cell);
+  const SortedBatch batch(check_arguments(check, args, cell), args.inputs, args.reserve);
+  const Problem& problem = batch.problem();
   // Which path runs depends on addresses, which a query does not know.
   return std::max(measure<Forward>(context, args, problem, forced),
                   single_step_workspace(context, problem));
@@ -175,14 +180,15 @@ size_t workspace(const Context& context, const LstmArgs& args, CellKind cell,
 void run(const Context& context, const LstmArgs& args, CellKind cell,
          const std::optional<Config>& forced) {
   const Check check(name_of(cell), context);
-  const Problem problem = check_arguments(check, args, cell);
+  const SortedBatch batch(check_arguments(check, args, cell), args.inputs, args.reserve);
+  const Problem& problem = batch.problem();
   const std::vector<Weights> weights =
       check_weights(check, "weights", problem, args.inputs.weights);
-  const bool is_single = !forced && is_single_step(context, problem, args, weights);
-  check.workspace(context, is_single ? single_step_workspace(context, problem)
-                                     : measure<Forward>(context, args, problem, forced));
+  const auto step = forced ? std::nullopt : plan_single_step(context, problem, args, weights);
+  check.workspace(context, step ? single_step_workspace(context, problem)
+                                : measure<Forward>(context, args, problem, forced));
   gpu::in_scope(context, name_of(cell), [&] {
-    if (is_single) return run_single_step(context, problem, args, weights);
+    if (step) return run_single_step(context, problem, args, weights, *step);
     Arena arena(context.workspace);
     Forward(arena, context, args, problem, forced).run(weights);
   });

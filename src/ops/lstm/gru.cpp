@@ -22,7 +22,8 @@ LstmInputs as_lstm(const GruInputs& inputs) {
           .initial_hidden = inputs.initial_hidden,
           .lengths = inputs.lengths,
           .dropout = inputs.dropout,
-          .dropout_seed = inputs.dropout_seed};
+          .dropout_seed = inputs.dropout_seed,
+          .skip_padding = inputs.skip_padding};
 }
 
 LstmArgs as_lstm(const GruArgs& args) {

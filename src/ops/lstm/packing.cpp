@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "core/gemm.h"
 #include "ops/lstm/for_each.h"
@@ -70,13 +71,17 @@ int64_t projection_size(const Problem& problem) {
   return int64_t{problem.directions} * problem.padded_outputs() * problem.padded_units();
 }
 
-/// It asks for the values in order.
-template <class Value>
-void send_integers(const Context& context, int32_t* to, int count, Value value_at) {
-  for (int first = 0; first < count; first += WriteIntegers::kMost) {
-    WriteIntegers write{to + first, std::min(WriteIntegers::kMost, count - first)};
-    for (int i = 0; i < write.size; ++i)
-      write.values[i] = static_cast<int32_t>(value_at(first + i));
+/// The lengths, then a packed batch's first rows, then the ranks.
+int64_t count_integers(const Problem& problem) {
+  return int64_t{problem.batch} * (problem.skips_padding ? 2 : 1) +
+         (problem.is_packed ? problem.steps : 0);
+}
+
+void send_integers(const Context& context, std::span<const int32_t> values, int32_t* to) {
+  for (int64_t first = 0; first < std::ssize(values); first += WriteIntegers::kMost) {
+    const int64_t size = std::min<int64_t>(WriteIntegers::kMost, std::ssize(values) - first);
+    WriteIntegers write{to + first, static_cast<int>(size)};
+    std::ranges::copy(values.subspan(first, size), write.values.begin());
     for_each(context, DType::kFloat32, write);
   }
 }
@@ -88,24 +93,34 @@ void* take(Arena& arena, int64_t elements, DType dtype) {
 }
 
 int32_t* take_lengths(Arena& arena, const Problem& problem) {
-  return arena.take<int32_t>(int64_t{problem.batch} + (problem.is_packed ? problem.steps : 0));
+  return arena.take<int32_t>(count_integers(problem));
 }
 
 Lengths pack_lengths(const Context& context, const Problem& problem,
                      const std::optional<ConstTensorView>& lengths, int32_t* buffer) {
   if (!lengths) return {};
-  const Integers values(*lengths);
-  if (lengths->device == context.device) {
-    for_each(context, problem.dtype, ClampLengths{buffer, problem.batch, values, problem.steps});
-  } else {
-    send_integers(context, buffer, problem.batch, [&](int sequence) { return values[sequence]; });
+  const Integers given = problem.is_packed ? problem.packed_lengths : Integers(*lengths);
+  if (lengths->device.is_cuda()) {
+    for_each(context, problem.dtype, ClampLengths{buffer, problem.batch, given, problem.steps});
+    return {buffer};
   }
-  if (!problem.is_packed) return {buffer};
-  int32_t* first_rows = buffer + problem.batch;
-  send_integers(context, first_rows, problem.steps, [&, row = 0](int time) mutable {
-    return std::exchange(row, row + problem.rows_of_step(time));
-  });
-  return {buffer, first_rows};
+  std::vector<int32_t> values;
+  const auto append = [&](int count, auto value_at) {
+    const int32_t* first = buffer + values.size();
+    for (int i = 0; i < count; ++i) values.push_back(static_cast<int32_t>(value_at(i)));
+    return first;
+  };
+  Lengths sent{append(problem.batch, [&](int sequence) { return given[sequence]; })};
+  if (problem.is_packed) {
+    sent.first_rows = append(problem.steps, [&, row = 0](int time) mutable {
+      return std::exchange(row, row + problem.rows_of_step(time));
+    });
+  }
+  if (problem.skips_padding) {
+    sent.ranks = append(problem.batch, [&](int sequence) { return problem.ranks[sequence]; });
+  }
+  send_integers(context, values, buffer);
+  return sent;
 }
 
 PackedStates::PackedStates(Arena& arena, const Problem& problem, int width)
@@ -122,13 +137,15 @@ void* PackedStates::of_layer(int layer) const {
       accumulator_type(problem_.dtype));
 }
 
-Transfer PackedStates::transfer(const std::optional<ConstTensorView>& state) const {
+Transfer PackedStates::transfer(const std::optional<ConstTensorView>& state,
+                                const Lengths& lengths) const {
   const ConstTensorView view =
       state.value_or(ConstTensorView(nullptr, problem_.dtype, {}, problem_.state_shape(width_)));
-  return {{data_, true},
-          Buffer::of(problem_, view),
-          Axis::leading(view),
-          Axis::padded(width_, view.strides[2])};
+  return {.ours = {data_, true},
+          .theirs = Buffer::of(problem_, view),
+          .rows = Axis::leading(view),
+          .columns = Axis::padded(width_, view.strides[2]),
+          .lengths = {.ranks = lengths.ranks}};
 }
 
 void fill_states(const Context& context, const Problem& problem, int width, Buffer to,
@@ -140,16 +157,19 @@ void fill_states(const Context& context, const Problem& problem, int width, Buff
 }
 
 bool suits_gemm(const Problem& problem, const ConstTensorView& input) {
-  return is_contiguous(input) && problem.inputs % kVectorWidth == 0 && is_aligned(input.data);
+  return !problem.skips_padding && is_contiguous(input) && problem.inputs % kVectorWidth == 0 &&
+         is_aligned(input.data);
 }
 
-Transfer input_transfer(const ConstTensorView& input, void* buffer, const int32_t* lengths) {
-  const int last = input.shape.size() - 1;
+Transfer rows_transfer(const ConstTensorView& view, void* buffer, const Lengths& lengths,
+                       int parts) {
+  const int last = view.shape.size() - 1;
   return {.ours = {buffer},
-          .theirs = {const_cast<void*>(input.data)},
-          .rows = Axis::leading(input),
-          .columns = Axis::padded(static_cast<int>(input.shape[last]), input.strides[last]),
-          .lengths = last == 1 ? nullptr : lengths};
+          .theirs = {const_cast<void*>(view.data)},
+          .rows = Axis::leading(view),
+          .columns =
+              Axis::padded(static_cast<int>(view.shape[last]) / parts, view.strides[last], parts),
+          .lengths = last == 1 ? Lengths{} : lengths};
 }
 
 PackedWeights::PackedWeights(Arena& arena, const Problem& problem, Pass pass, int64_t later_bytes)

@@ -28,7 +28,7 @@ class PackedStates {
 
   void* of_layer(int layer) const;
   /// An absent state comes in as zeros, and goes out nowhere.
-  Transfer transfer(const std::optional<ConstTensorView>& state) const;
+  Transfer transfer(const std::optional<ConstTensorView>& state, const Lengths& lengths) const;
 
  private:
   Problem problem_;
@@ -41,8 +41,10 @@ void fill_states(const Context& context, const Problem& problem, int width, Buff
 
 /// Whether a GEMM can take the input, or its gradient, as it lies.
 bool suits_gemm(const Problem& problem, const ConstTensorView& input);
-/// With `lengths`, the rows past them come in as zeros.
-Transfer input_transfer(const ConstTensorView& input, void* buffer, const int32_t* lengths);
+/// Between a buffer and a view that has a row for each step of each sequence, such as the input.
+/// Each row has so many `parts`, which the buffer pads one by one.
+Transfer rows_transfer(const ConstTensorView& view, void* buffer, const Lengths& lengths,
+                       int parts = 1);
 
 /// The weights of one layer at a time, in the layouts that Recurrence names.
 struct PackedWeights {

@@ -77,8 +77,7 @@ int64_t Plan::ring_bytes() const {
 int most_overlap(const Problem& problem) {
   // Each layer in flight has its weights in the workspace, and no card holds wider ones twice.
   constexpr int kMostUnits = 1024;
-  const bool runs_forward = problem.directions == 1 && !problem.reverse_only;
-  if (!runs_forward || problem.projects || problem.units > kMostUnits) return 1;
+  if (problem.directions > 1 || problem.units > kMostUnits) return 1;
   return std::min(problem.layers, kMaxOverlap);
 }
 

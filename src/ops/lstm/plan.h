@@ -22,7 +22,7 @@ struct Config {
   int columns = 0, tiles = 0;
   /// Whether a projection is folded into the recurrent weights, which a persistent kernel needs.
   bool folds = false;
-  /// This many layers of a forward pass run at once, each a *window* of steps behind the one below.
+  /// This many layers run at once, each a *window* of steps behind the one that feeds it.
   int overlap = 1, window = 0;
 };
 

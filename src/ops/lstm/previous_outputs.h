@@ -12,19 +12,24 @@ struct PreviousOutputs {
   Sequences outputs;
   /// Wide [D][B][outputs].
   void* initial;
+  /// It takes so many `rows`, from the `first` on.
+  int64_t first, rows;
   void* to;
 
   HOTLAYERS_HOST_DEVICE static int width(const Problem& problem) {
     return problem.padded_outputs() + (problem.has_bias ? kVectorWidth : 0);
   }
 
-  int64_t count() const { return layer.rows() * layer.directions * width(layer) / kVectorWidth; }
+  int64_t count() const { return rows * row_vectors(); }
+  HOTLAYERS_HOST_DEVICE int row_vectors() const {
+    return layer.directions * width(layer) / kVectorWidth;
+  }
 
   template <class Numerics>
   HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
     using T = typename Numerics::Element;
     using Real = typename Numerics::Real;
-    const RowVector row(layer, width(layer), index);
+    const RowVector row(layer, width(layer), first * row_vectors() + index);
 
     AlignedVector<T> values{};
     if (row.unit == layer.padded_outputs()) {

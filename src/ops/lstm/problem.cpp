@@ -1,5 +1,6 @@
 #include "ops/lstm/problem.h"
 
+#include <numeric>
 #include <string>
 
 #include "core/gemm.h"
@@ -25,10 +26,18 @@ void check_floats(const Check& check, const char* name, const Problem& problem,
   check.tensor(name, view, shape, {problem.dtype});
 }
 
-void check_lengths(const Check& check, const Problem& problem, const ConstTensorView& lengths) {
-  if (lengths.device.is_cuda()) return check.integers("lengths", lengths, {problem.batch});
+void check_lengths(const Check& check, const Problem& problem, const ConstTensorView& lengths,
+                   bool skip_padding) {
+  if (lengths.device.is_cuda()) {
+    check.that(!skip_padding, "lengths is on ", lengths.device,
+               ", expected them on the host to skip padding");
+    return check.integers("lengths", lengths, {problem.batch});
+  }
   check.on(Device::cpu()).integers("lengths", lengths, {problem.batch});
-  for (int sequence = 0; check.runs() && sequence < problem.batch; ++sequence) {
+  if (!check.runs() && !skip_padding) return;
+  check.that(problem.batch == 0 || lengths.data != nullptr,
+             "lengths is null, expected those of the batch whose padding is skipped");
+  for (int sequence = 0; sequence < problem.batch; ++sequence) {
     const int64_t length = Integers(lengths)[sequence];
     check.that(length >= 0 && length <= problem.steps, "lengths[", sequence, "] is ", length,
                ", expected 0 to the input's ", problem.steps, " steps");
@@ -46,7 +55,17 @@ void describe_padded(const Check& check, const LstmInputs& inputs, Problem& prob
   problem.batch = check_batch(check, problem, input.shape[1]);
   problem.steps = check_size(check, "the number of steps", input.shape[0], 0,
                              kMaxRows / std::max(problem.batch, 1));
-  if (inputs.lengths) check_lengths(check, problem, *inputs.lengths);
+  if (inputs.lengths) check_lengths(check, problem, *inputs.lengths, inputs.skip_padding);
+}
+
+/// The rows of a checked call that our buffers hold.
+int64_t count_rows(const Problem& problem, const LstmInputs& inputs) {
+  if (!inputs.skip_padding || !inputs.lengths) return problem.rows();
+  int64_t rows = 0;
+  for (int sequence = 0; sequence < problem.batch; ++sequence) {
+    rows += Integers(*inputs.lengths)[sequence];
+  }
+  return rows;
 }
 
 void describe_packed(const Check& check, const LstmInputs& inputs, Problem& problem) {
@@ -151,6 +170,30 @@ Problem Problem::of(const Check& check, const LstmInputs& inputs, CellKind cell)
   return problem;
 }
 
+SortedBatch::SortedBatch(const Problem& checked, const LstmInputs& inputs,
+                         const std::optional<ConstTensorView>& reserve)
+    : problem_(checked) {
+  const int64_t rows = count_rows(checked, inputs);
+  if (!inputs.lengths || rows == checked.rows()) return;
+  // hotlayers._ops.packed_batch has the same rule and order, for the same dropout mask.
+  const bool repays_copies = 4 * rows <= 3 * checked.rows();
+  if (!repays_copies && !(reserve && reserve->shape.size() == 2)) return;
+  const Integers given(*inputs.lengths);
+  std::vector<int32_t> order(checked.batch);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](int sequence) { return std::pair(-given[sequence], sequence); });
+  ranks_.resize(checked.batch);
+  for (const int sequence : order) {
+    ranks_[sequence] = static_cast<int32_t>(lengths_.size());
+    lengths_.push_back(static_cast<int32_t>(given[sequence]));
+  }
+  problem_.is_packed = problem_.skips_padding = true;
+  problem_.steps = lengths_[0];
+  problem_.packed_rows = static_cast<int>(rows);
+  problem_.packed_lengths = Integers(lengths_);
+  problem_.ranks = Integers(ranks_);
+}
+
 int Problem::rows_of_sequence(int sequence) const {
   return is_packed ? static_cast<int>(packed_lengths[sequence]) : steps;
 }
@@ -206,8 +249,12 @@ void check_state(const Check& check, const char* name, const Problem& problem,
   if (state) check_floats(check, name, problem, *state, problem.state_shape(width));
 }
 
-void check_reserve(const Check& check, const Problem& problem, const ConstTensorView& reserve) {
-  check.tensor("reserve", reserve, problem.rows_shape(problem.reserve_width(problem.layers)),
+void check_reserve(const Check& check, const Problem& problem, const LstmInputs& inputs,
+                   const ConstTensorView& reserve) {
+  const int64_t width = problem.reserve_width(problem.layers);
+  const bool is_packed = inputs.skip_padding && reserve.shape.size() == 2;
+  check.tensor("reserve", reserve,
+               is_packed ? Dims{count_rows(problem, inputs), width} : problem.rows_shape(width),
                {problem.dtype});
   check.contiguous("reserve", reserve);
   check.aligned("reserve", reserve);

@@ -42,6 +42,7 @@ class Integers {
   Integers() = default;
   explicit Integers(const ConstTensorView& view)
       : data_(view.data), stride_(view.strides[0]), wide_(view.dtype == DType::kInt64) {}
+  explicit Integers(const std::vector<int32_t>& values) : data_(values.data()), stride_(1) {}
 
   HOTLAYERS_HOST_DEVICE int64_t operator[](int64_t index) const {
     return wide_ ? static_cast<const int64_t*>(data_)[index * stride_]
@@ -64,9 +65,13 @@ struct Problem {
   bool reverse_only = false, has_bias = false, projects = false;
   bool is_gru = false;
   bool is_packed = false;
+  /// Whether the caller's batch is padded, and ours is packed. See SortedBatch.
+  bool skips_padding = false;
   /// For a packed batch: the sum of its lengths, and those lengths on the host.
   int packed_rows = 0;
   Integers packed_lengths;
+  /// If it skips padding: the place among our sequences of each of the caller's.
+  Integers ranks;
 
   static Problem of(const Check& check, const LstmConfig& config, CellKind cell);
   static Problem of(const Check& check, const LstmInputs& inputs, CellKind cell);
@@ -110,6 +115,22 @@ struct Problem {
   int64_t reserve_width(int layer) const;
 };
 
+/// Orders a padded batch with the longest sequences first, if the call asks to skip its padding.
+class SortedBatch {
+ public:
+  SortedBatch(const Problem& checked, const LstmInputs& inputs,
+              const std::optional<ConstTensorView>& reserve);
+  SortedBatch(const SortedBatch&) = delete;
+  SortedBatch& operator=(const SortedBatch&) = delete;
+
+  /// The problem that our buffers hold. It points into this object.
+  const Problem& problem() const { return problem_; }
+
+ private:
+  Problem problem_;
+  std::vector<int32_t> lengths_, ranks_;
+};
+
 /// The elements of all the weights.
 int64_t weights_size(const Problem& problem);
 
@@ -139,7 +160,8 @@ std::vector<Weights> check_weights(const Check& check, const char* name, const P
 void check_state(const Check& check, const char* name, const Problem& problem,
                  const std::optional<ConstTensorView>& state, int width);
 
-void check_reserve(const Check& check, const Problem& problem, const ConstTensorView& reserve);
+void check_reserve(const Check& check, const Problem& problem, const LstmInputs& inputs,
+                   const ConstTensorView& reserve);
 
 inline void* advance(const void* data, int64_t elements, DType dtype) {
   auto* bytes = static_cast<std::byte*>(const_cast<void*>(data));

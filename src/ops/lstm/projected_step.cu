@@ -3,9 +3,8 @@
 // sequences. Its warps share out the depth, load both operands from L2 straight into their
 // fragments, and add up their sums in shared memory.
 
-#include "gpu/mma.cuh"
-#include "gpu/runtime.cuh"
 #include "ops/lstm/numerics.cuh"
+#include "ops/lstm/tile_sums.cuh"
 #include "ops/lstm/time_loop.h"
 
 namespace hotlayers::lstm_detail {
@@ -56,19 +55,18 @@ struct Unproject : LstmGradStep<1> {
   }
 };
 
-template <class Work>
-using PartialSums =
-    gpu::Vector<float, Work::kRows>[kProductWarps][Work::kTiles * kMaxColumns][kWarpUnits + 1];
+template <class Math, class Work>
+using SumsOf = TileSums<Math, Work::kRows, Work::kTiles>;
 
 template <class Math, class Work>
 __global__ void __launch_bounds__(kProductThreads, 1)
     multiply_and_finish(const __grid_constant__ Work work) {
   using T = typename Math::Element;
+  using Sums = SumsOf<Math, Work>;
   constexpr int kRows = Work::kRows, kTiles = Work::kTiles;
   extern __shared__ __align__(16) std::byte memory[];
-  auto& partial = *reinterpret_cast<PartialSums<Work>*>(memory);
   const int first_unit = blockIdx.x * kWarpUnits;
-  const int first_sequence = blockIdx.y * kTiles * kMaxColumns;
+  const int first_sequence = blockIdx.y * Sums::kColumns;
   const int direction = blockIdx.z, group = gpu::lane_index() / 4, member = gpu::lane_index() % 4;
   const int packets = work.depth() * sizeof(T) / 16;
   // Past the last unit or sequence, lanes repeat it.
@@ -83,57 +81,39 @@ __global__ void __launch_bounds__(kProductThreads, 1)
   };
   gpu::await_earlier_kernels();
 
-  float c[kRows][kTiles][4] = {};
+  Sums sums;
 #pragma unroll(8 / kRows)
   for (int first = gpu::warp_index() * 4; first < packets; first += kProductWarps * 4) {
     const auto load = [&](const uint4* row) {
       return first + member < packets ? __ldcg(row + first + member) : uint4{};
     };
-    uint4 b[kTiles];
+    gpu::Vector<uint4, kTiles> columns;
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) b[tile] = load(operand_of(tile * 8 + group));
+    for (int tile = 0; tile < kTiles; ++tile) columns[tile] = load(operand_of(tile * 8 + group));
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const uint4 low = load(weights_of(group) + row * packets);
-      const uint4 high = load(weights_of(group + 8) + row * packets);
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        Math::multiply_add(c[row][tile], {low.x, high.x, low.y, high.y}, {b[tile].x, b[tile].y});
-        Math::multiply_add(c[row][tile], {low.z, high.z, low.w, high.w}, {b[tile].z, b[tile].w});
-      }
+      sums.add(row, load(weights_of(group) + row * packets),
+               load(weights_of(group + 8) + row * packets), columns);
     }
   }
 
-#pragma unroll
-  for (int i = 0; i < kTiles * 4; ++i) {
-    auto& sums = partial[gpu::warp_index()][i / 4 * 8 + 2 * member + i % 2][i % 4 / 2 * 8 + group];
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) sums[row] = c[row][i / 4][i % 4];
-  }
-  __syncthreads();
-
-  const int unit = threadIdx.x % kWarpUnits;
-  for (int column = threadIdx.x / kWarpUnits; column < kTiles * kMaxColumns;
-       column += kProductThreads / kWarpUnits) {
-    if (first_unit + unit >= work.width() || first_sequence + column >= work.sequences) return;
-    gpu::Vector<float, kRows> sums{};
-#pragma unroll
-    for (int i = 0; i < kProductWarps * kRows; ++i) {
-      sums[i % kRows] += partial[i / kRows][column][unit][i % kRows];
-    }
-    work.template take<T>(work.template item_from<1>(direction, first_sequence + column,
-                                                     first_unit + unit, work.width()),
-                          sums);
-  }
+  sums.finish(reinterpret_cast<typename Sums::Partial*>(memory), kProductWarps,
+              work.sequences - first_sequence, work.width() - first_unit,
+              [&](int column, int unit, const typename Sums::Sums& totals) {
+                const auto item = work.template item_from<1>(direction, first_sequence + column,
+                                                             first_unit + unit, work.width());
+                work.template take<T>(item, totals);
+              });
 }
 
 template <class Work>
 void launch(const Context& context, const Work& work) {
   const dim3 grid(ceil_div(work.width(), kWarpUnits),
                   ceil_div(work.sequences, Work::kTiles * kMaxColumns), work.layer.directions);
-  const gpu::LaunchShape shape{grid, kProductThreads, sizeof(PartialSums<Work>), context.stream};
   gpu::dispatch_math(work.layer.dtype, context.allow_tf32, [&]<class Math>(Math) {
     if constexpr (!std::is_same_v<Math, gpu::Float64Math>) {
+      constexpr int kBytes = kProductWarps * sizeof(typename SumsOf<Math, Work>::Partial);
+      const gpu::LaunchShape shape{grid, kProductThreads, kBytes, context.stream};
       gpu::launch(multiply_and_finish<Math, Work>,
                   shape.with_dependent_launch(gpu::supports_dependent_launch(context)), work);
     }

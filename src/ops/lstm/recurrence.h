@@ -22,9 +22,12 @@ struct Sequences {
     return {const_cast<void*>(view.data), view.strides[0], view.strides[last - 1],
             view.strides[last], problem.outputs};
   }
+  static Sequences padded(const Problem& problem, void* buffer, int64_t row_stride) {
+    return {buffer, problem.rows_per_position() * row_stride, row_stride, 1,
+            problem.padded_outputs()};
+  }
   static Sequences padded(const Problem& problem, void* buffer) {
-    const int64_t width = problem.padded_inputs(1);
-    return {buffer, problem.rows_per_position() * width, width, 1, problem.padded_outputs()};
+    return padded(problem, buffer, problem.padded_inputs(1));
   }
 
   HOTLAYERS_HOST_DEVICE int64_t offset_of(int position, int sequence, int direction,
@@ -44,8 +47,10 @@ struct Lengths {
   const int32_t* of_sequences = nullptr;
   /// The first row of each time. Null unless the batch is packed.
   const int32_t* first_rows = nullptr;
-  /// The steps that lie before a window.
-  int skipped = 0;
+  /// See Problem::ranks. Null unless padding is skipped.
+  const int32_t* ranks = nullptr;
+  /// The steps and the rows that lie before a window.
+  int skipped = 0, skipped_rows = 0;
 };
 
 /// The loop over time of one layer, in all its directions. Sizes in brackets are padded, and
@@ -76,20 +81,35 @@ struct Recurrence : Problem {
   void* unprojected = nullptr;
   void* projected_grads = nullptr;
 
-  /// The forward pass of a layer that runs forward in time, from step `first` to before `end`.
+  /// Its place among the layers in flight, each of which has weights of its own.
+  int slot = 0;
+
+  /// The loop of one direction from time `first` to before `end`, whose rows count from 0 again.
+  /// The buffers that the backward pass fills hold one window at a time.
   Recurrence window(int first, int end) const {
     Recurrence part = *this;
     part.steps = end - first;
     part.lengths.skipped = first;
+    part.lengths.skipped_rows = static_cast<int>(rows_before(first));
     if (is_packed) {
       part.lengths.first_rows += first;
-      return part;
+      part.packed_rows = static_cast<int>(rows_before(end)) - part.lengths.skipped_rows;
     }
-    const int64_t skipped_cells = in_rows(first, 0, 0, padded_units(), 0);
+    const int position = is_packed ? part.lengths.skipped_rows : first;
+    const int64_t skipped_cells = in_rows(position, 0, 0, padded_units(), 0);
     part.gates = advance(gates, kGates * skipped_cells, dtype);
     part.cells = advance(cells, skipped_cells, dtype);
-    part.sequences.data = advance(sequences.data, first * sequences.position_stride, dtype);
+    part.sequences.data = advance(sequences.data, position * sequences.position_stride, dtype);
     return part;
+  }
+
+  /// This window's part of a tensor of the caller's, which may be padded or packed.
+  ConstTensorView part_of(ConstTensorView view) const {
+    const bool has_times = view.shape.size() == 3;
+    const int first = has_times ? lengths.skipped : lengths.skipped_rows;
+    view.data = advance(view.data, first * view.strides[0], view.dtype);
+    view.shape[0] = has_times ? steps : packed_rows;
+    return view;
   }
 
   HOTLAYERS_HOST_DEVICE int length_of(int sequence) const {
@@ -111,7 +131,7 @@ struct Recurrence : Problem {
 
   /// Where a time's first sequence lies.
   HOTLAYERS_HOST_DEVICE int position_of(int time) const {
-    return is_packed ? lengths.first_rows[time] : time;
+    return is_packed ? lengths.first_rows[time] - lengths.skipped_rows : time;
   }
 
   /// An index into [rows][D][width].
@@ -129,12 +149,14 @@ struct Recurrence : Problem {
 /// The most layers that run at once.
 inline constexpr int kMaxOverlap = 4;
 
-/// Loops that do not depend on each other, and share a launch.
+/// Loops that share a launch.
 struct Wave {
   std::array<Recurrence, kMaxOverlap> layers;
   int size = 0;
 
-  static Wave of(const Recurrence& layer) { return {{layer}, 1}; }
+  void add(const Recurrence& layer) { layers.at(size++) = layer; }
+  const Recurrence* begin() const { return layers.data(); }
+  const Recurrence* end() const { return layers.data() + size; }
 };
 
 /// What a vector of [rows][D][width] belongs to.

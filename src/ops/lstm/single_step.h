@@ -3,128 +3,175 @@
 #include <hotlayers/lstm.h>
 
 #include <array>
+#include <optional>
 #include <span>
 
 #include "ops/lstm/cell.h"
 #include "ops/lstm/problem.h"
 #include "ops/lstm/transfers.h"
+#include "ops/lstm/tuning.h"
 
 // A stream's call of one step uses each weight once, so packing them would cost more than the step.
 // This path reads the weights and the state where they lie, and writes the results where they go.
 
 namespace hotlayers::lstm_detail {
 
-/// Rows of `depth` elements, and the weights that multiply them. Both are rounded to the input's
-/// type first if they are wide, as packing would round them.
-struct Factors {
-  Buffer rows, weights;
-  int depth;
-  /// Whether every row starts at a multiple of 16 bytes.
-  bool are_aligned;
+/// Contiguous rows, of the caller's or of ours. One that is absent has no columns.
+struct Matrix {
+  Buffer buffer{};
+  int columns = 0;
+  int64_t stride = 0;
+  /// Whether each row starts at a multiple of 16 bytes, and is a multiple of 16 in the input's
+  /// type.
+  bool is_aligned = true;
 
-  bool suit_gemm() const { return are_aligned && !rows.wide && !weights.wide; }
+  bool suits_gemm() const { return is_aligned && !buffer.wide && stride >= columns; }
+
+  template <class T, class Real>
+  HOTLAYERS_HOST_DEVICE Real load(int row, int column) const {
+    return column < columns ? buffer.load<T, Real>(row * stride + column) : 0;
+  }
+  template <class T, class Real>
+  HOTLAYERS_HOST_DEVICE void store(int row, int column, Real value) const {
+    if (column < columns) buffer.store<T>(row * stride + column, value);
+  }
 };
 
-/// One layer's step. Every matrix is the caller's, and contiguous.
-struct SingleStep {
-  int batch, units;
-  Factors input, hidden;
+/// A row for each sequence, and the weights that multiply it. Both are rounded to the input's type
+/// first if they are wide, as packing would round them.
+struct Factors {
+  Matrix rows, weights;
+  /// The sum that a GRU's weights lack. See GruCell.
+  int gap = kGates;
+
+  /// The block of the weights' rows that gives a sum.
+  HOTLAYERS_HOST_DEVICE int gate_of(int sum) const { return sum >= gap ? sum - 1 : sum; }
+};
+
+/// Where one direction of one layer leaves its hidden state.
+struct SingleOutputs {
+  /// Null if every sequence takes the step.
+  const int32_t* lengths;
+  Matrix hidden, next_hidden, output;
+
+  HOTLAYERS_HOST_DEVICE bool is_active(int sequence) const {
+    return lengths == nullptr || lengths[sequence] > 0;
+  }
+
+  template <class T, class Real>
+  HOTLAYERS_HOST_DEVICE void emit(int sequence, int unit, Real value) const {
+    const bool active = is_active(sequence);
+    next_hidden.store<T>(sequence, unit, active ? value : hidden.load<T, Real>(sequence, unit));
+    output.store<T>(sequence, unit, active ? value : Real{0});
+  }
+};
+
+/// Work on the sums of products, which come `kRows` for each of `width` units of each sequence.
+/// `finish` also visits the units that pad a buffer of ours, whose sums mean nothing.
+template <int kSums, int kFactors>
+struct SingleWork {
+  static constexpr int kRows = kSums;
+
+  int batch, width;
+  std::array<Factors, kFactors> factors;
+  SingleOutputs outputs;
+
+  HOTLAYERS_HOST_DEVICE int padded_width() const { return round_up(width, kVectorWidth); }
+};
+
+/// Its factors are the hidden state, and each direction's part of the input.
+struct SingleCells : SingleWork<kGates, 3> {
+  bool is_gru;
   /// The cell state, or a GRU's hidden state again.
-  Buffer state;
-  /// The biases may be null.
-  Buffer input_bias, recurrent_bias;
-  /// All but the first may be null. Only the last layer has an output.
-  Buffer next_hidden, next_cell, output;
-  /// Its parts are null if there is no reserve.
-  Reserved kept;
+  Matrix state, next_cell;
+  /// Those of the first two factors.
+  std::array<Buffer, 2> biases;
+  /// For the backward pass, and for a projection. They may be absent.
+  Matrix kept_gates, kept_cells, unprojected;
 
-  bool suits_gemm() const { return input.suit_gemm() && hidden.suit_gemm(); }
-
-  /// Updates one cell from its products, which come by gate in the weights' order.
-  template <CellKind kKind, class Numerics, class Real = typename Numerics::Real>
-  HOTLAYERS_HOST_DEVICE void finish(int sequence, int unit, std::array<Real, kGates> of_input,
-                                    std::array<Real, kGates> of_hidden) const {
+  template <class Numerics, class Real>
+  HOTLAYERS_HOST_DEVICE void finish(int sequence, int unit, std::array<Real, kGates> sums) const {
     using T = typename Numerics::Element;
-    add_bias<kKind, T>(input_bias, unit, of_input);
-    add_bias<kKind, T>(recurrent_bias, unit, of_hidden);
-    if constexpr (kKind == CellKind::kGru)
-      of_hidden = {of_hidden[0], of_hidden[1], 0, of_hidden[2]};
-    const Gates<Real> sums{of_input[0] + of_hidden[0], of_input[1] + of_hidden[1],
-                           of_input[2] + of_hidden[2], of_input[3] + of_hidden[3]};
-
-    const int64_t index = int64_t{sequence} * units + unit;
-    const Real previous = state.load<T, Real>(index);
-    const CellOf<kKind, Numerics> cell(sums, previous);
-    next_hidden.store<T>(index, cell.hidden());
-    next_cell.store<T>(index, cell.state());
-    output.store<T>(index, cell.hidden());
-    if (kept.gates == nullptr) return;
-
-    const int padded = round_up(units, kVectorWidth);
-    keep<T>(int64_t{sequence} * padded + unit, sums, previous, cell.hidden());
-    // The last unit also clears the padding of the reserve's rows.
-    for (int rest = units; unit == units - 1 && rest < padded; ++rest) {
-      keep<T, Real>(int64_t{sequence} * padded + rest, {}, 0, 0);
+    const Real previous = state.load<T, Real>(sequence, unit);
+    Real next = 0;
+    Real hidden = 0;
+    if (unit < width) {
+      add_bias<T>(0, unit, sums);
+      add_bias<T>(1, unit, sums);
+      const auto take = [&](const auto& cell) { next = cell.state(), hidden = cell.hidden(); };
+      const Gates<Real> gates{sums[0], sums[1], sums[2], sums[3]};
+      is_gru ? take(GruCell<Numerics>(gates, previous)) : take(LstmCell<Numerics>(gates, previous));
+    }
+    next_cell.store<T>(sequence, unit, outputs.is_active(sequence) ? next : previous);
+    unprojected.columns > 0 ? unprojected.store<T>(sequence, unit, hidden)
+                            : outputs.emit<T>(sequence, unit, hidden);
+    if (kept_cells.columns == 0) return;
+    kept_cells.store<T>(sequence, unit, previous);
+    for (int sum = 0; sum < kGates; ++sum) {
+      kept_gates.store<T>(sequence, unit * kGates + sum, unit < width ? sums[sum] : 0);
     }
   }
 
   /// It branches once for all the gates, so that their loads overlap.
-  template <CellKind kKind, class T, class Real>
-  HOTLAYERS_HOST_DEVICE void add_bias(Buffer bias, int unit, std::array<Real, kGates>& sums) const {
+  template <class T, class Real>
+  HOTLAYERS_HOST_DEVICE void add_bias(int which, int unit, std::array<Real, kGates>& sums) const {
     const auto add = [&](const auto* values) {
-      for (int gate = 0; gate < gates_of(kKind); ++gate) {
-        sums[gate] += static_cast<Real>(values[gate * units + unit]);
+      for (int sum = 0; sum < kGates; ++sum) {
+        const auto value = static_cast<Real>(values[factors[which].gate_of(sum) * width + unit]);
+        sums[sum] += sum == factors[which].gap ? 0 : value;
       }
     };
+    const Buffer bias = biases[which];
     if (bias.data == nullptr) return;
     bias.wide ? add(static_cast<Real*>(bias.data)) : add(static_cast<T*>(bias.data));
   }
+};
 
-  template <class T, class Real>
-  HOTLAYERS_HOST_DEVICE void keep(int64_t index, const Gates<Real>& sums, Real previous,
-                                  Real result) const {
-    static_cast<Gates<T>*>(kept.gates)[index] = sums.template as<T>();
-    Buffer{kept.cells}.store<T>(index, previous);
-    Buffer{kept.outputs}.store<T>(index, result);
+struct SingleProjection : SingleWork<1, 1> {
+  template <class Numerics, class Real>
+  HOTLAYERS_HOST_DEVICE void finish(int sequence, int unit, std::array<Real, 1> sums) const {
+    outputs.emit<typename Numerics::Element>(sequence, unit, unit < width ? sums[0] : Real{0});
   }
 };
 
-/// Finishes a step whose two products have been made: wide [B][gates][units].
-template <CellKind kKind>
-struct FinishSingleStep {
-  SingleStep step;
-  void *of_input, *of_hidden;
+/// Finishes work whose products have been made. They are wide, and in the order of the weights'
+/// rows. The first factor has a matrix of them, and the others share a second.
+template <class Work>
+struct FinishProducts {
+  Work work;
+  std::array<Matrix, 2> products;
 
-  int64_t count() const { return int64_t{step.batch} * step.units; }
+  int64_t count() const { return int64_t{work.batch} * work.padded_width(); }
 
   template <class Numerics>
   HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
     using Real = typename Numerics::Real;
-    const auto sequence = static_cast<int>(index / step.units);
-    const auto unit = static_cast<int>(index % step.units);
-    const auto load = [&](const void* products) {
-      std::array<Real, kGates> sums{};
-      for (int gate = 0; gate < gates_of(kKind); ++gate) {
-        const int64_t row = int64_t{sequence} * gates_of(kKind) + gate;
-        sums[gate] = static_cast<const Real*>(products)[row * step.units + unit];
+    const auto sequence = static_cast<int>(index / work.padded_width());
+    const auto unit = static_cast<int>(index % work.padded_width());
+    std::array<Real, Work::kRows> sums{};
+    for (size_t which = 0; which < std::min(products.size(), work.factors.size()); ++which) {
+      const Factors& factors = work.factors[which];
+      for (int sum = 0; sum < Work::kRows; ++sum) {
+        const Real product = products[which].template load<Real, Real>(
+            sequence, factors.gate_of(sum) * work.width + unit);
+        sums[sum] += sum == factors.gap ? 0 : product;
       }
-      return sums;
-    };
-    step.finish<kKind, Numerics>(sequence, unit, load(of_input), load(of_hidden));
+    }
+    work.template finish<Numerics>(sequence, unit, sums);
   }
 };
 
-/// Whether the checked call is one step from a given state, with tensors that this path can take.
-bool is_single_step(const Context& context, const Problem& problem, const LstmArgs& args,
-                    std::span<const Weights> weights);
+/// How to run the checked call, if it is one step and this path is to take it.
+std::optional<StepConfig> plan_single_step(const Context& context, const Problem& problem,
+                                           const LstmArgs& args, std::span<const Weights> weights);
 
 /// It depends on the sizes alone, and not on the steps.
 size_t single_step_workspace(const Context& context, const Problem& problem);
 void run_single_step(const Context& context, const Problem& problem, const LstmArgs& args,
-                     std::span<const Weights> weights);
+                     std::span<const Weights> weights, const StepConfig& config);
 
-/// The whole step in one kernel, for factors of any kind. `next_hidden` must not be the rows of
-/// `hidden`.
-void step_in_warps(const Context& context, const Problem& problem, const SingleStep& step);
+/// The products and their work in one kernel. No factor may lie where a result goes.
+template <class Work>
+void step_in_tiles(const Context& context, DType dtype, const Work& work, int groups);
 
 }  // namespace hotlayers::lstm_detail

@@ -1,5 +1,6 @@
 #include "ops/lstm/time_loop.h"
 
+#include <algorithm>
 #include <bit>
 #include <functional>
 #include <tuple>
@@ -26,10 +27,11 @@ std::optional<Target> target_of([[maybe_unused]] const Context& context) {
 /// choice depends on all its lengths, which seldom come again.
 Config cached_config(const Problem& problem, Pass pass, const Target& target) {
   if (problem.is_packed) return choose_config(problem, pass, target);
-  const std::tuple key(problem.steps, problem.batch, problem.units, problem.outputs, problem.layers,
-                       problem.directions, problem.dtype, problem.projects, problem.reverse_only,
-                       pass, target.allow_tf32, target.portable, target.device.multiprocessors,
-                       target.device.resident_clusters, target.device.shared_bytes_per_block);
+  const std::tuple key(problem.steps, problem.batch, problem.inputs, problem.units, problem.outputs,
+                       problem.layers, problem.directions, problem.dtype, problem.projects,
+                       problem.reverse_only, pass, target.allow_tf32, target.portable,
+                       target.device.multiprocessors, target.device.resident_clusters,
+                       target.device.shared_bytes_per_block);
   static TuningCache<std::decay_t<decltype(key)>, Config> cache;
   const std::optional<Config> found = cache.find(key);
   return found ? *found : cache.insert(key, choose_config(problem, pass, target));
@@ -74,7 +76,8 @@ TimeLoop::TimeLoop(Arena& arena, const Context& context, const Problem& whole, P
     : pass_(pass) {
   const std::optional<Target> target = target_of(context);
   config_ = target && !forced ? cached_config(whole, pass, *target) : forced.value_or(Config{});
-  if (config_.folds) folded_.emplace(arena, context, whole, pass);
+  window_ = std::max(config_.overlap > 1 ? std::min(config_.window, whole.steps) : whole.steps, 1);
+  if (config_.folds) folded_.emplace(arena, context, whole, pass, config_.overlap);
   const Problem problem = config_.folds ? whole.without_projection() : whole;
   if (target && config_.scope != Scope::kStepwise) {
     ring_ = arena.take(persistent_.emplace(problem, pass, config_, *target).ring_bytes());
@@ -100,17 +103,44 @@ size_t TimeLoop::most_forward_bytes(const Context& context, const Problem& probl
   if (const std::optional<Target> target = target_of(context)) {
     persistent.take(most_ring_bytes(problem, target->device));
     if (may_fold(problem)) {
-      persistent.take_span(measure<FoldedProjection>(context, problem, Pass::kForward));
+      persistent.take_span(
+          measure<FoldedProjection>(context, problem, Pass::kForward, most_overlap(problem)));
     }
   }
   return std::max(persistent.bytes_needed(),
                   measure<TimeLoop>(context, problem, Pass::kForward, forced.value_or(Config{})));
 }
 
-void TimeLoop::run(const Context& context, const Wave& wave) const {
+void TimeLoop::run(const Context& context, const Wave& stack,
+                   const std::function<void(Recurrence&)>& enter,
+                   const std::function<void(const Recurrence&)>& leave) const {
+  for (const Recurrence& layer : stack) {
+    if (folded_) folded_->fold(context, layer);
+  }
+  const int steps = stack.layers[0].steps;
+  // The backward pass's buffers hold no more than a window, even for a layer that is left over.
+  const int window = stack.size == 1 && pass_ == Pass::kForward ? steps : window_;
+  const int windows = ceil_div(steps, window);
+  const bool descends = stack.layers[0].reverse_only != (pass_ == Pass::kBackward);
+  for (int lead = 0; lead < windows + stack.size - 1; ++lead) {
+    Wave wave;
+    for (int i = std::max(lead - windows + 1, 0); i < std::min(lead + 1, stack.size); ++i) {
+      const int first = (descends ? windows - 1 - (lead - i) : lead - i) * window;
+      Recurrence part = stack.layers.at(i).window(first, first + std::min(window, steps - first));
+      enter(part);
+      wave.add(part);
+    }
+    run_wave(context, wave);
+    if (leave) std::ranges::for_each(wave, leave);
+  }
+}
+
+void TimeLoop::run_wave(const Context& context, const Wave& wave) const {
   if (!folded_) return loop(context, wave);
-  loop(context, Wave::of(folded_->begin(context, wave.layers[0])));
-  folded_->finish(context, wave.layers[0]);
+  Wave plain;
+  for (const Recurrence& layer : wave) plain.add(folded_->begin(context, layer));
+  loop(context, plain);
+  for (const Recurrence& layer : wave) folded_->finish(context, layer);
 }
 
 void TimeLoop::loop(const Context& context, const Wave& wave) const {
@@ -123,7 +153,7 @@ void TimeLoop::loop(const Context& context, const Wave& wave) const {
       return recur_in_clusters(context, wave, *persistent_);
     }
   }
-  for (const Recurrence& layer : std::span(wave.layers).first(wave.size)) {
+  for (const Recurrence& layer : wave) {
     pass_ == Pass::kForward ? step_forward(context, layer) : step_backward(context, layer);
   }
 }

@@ -2,6 +2,7 @@
 
 #include <hotlayers/context.h>
 
+#include <functional>
 #include <optional>
 #include <span>
 
@@ -27,15 +28,23 @@ class TimeLoop {
 
   const Config& config() const { return config_; }
 
-  void run(const Context& context, const Wave& wave) const;
+  /// The most steps that one window has.
+  int window() const { return window_; }
+
+  /// Takes a stack of layers through time, each a window behind the one before it. `enter` sees
+  /// each window before its loop, and `leave` after it.
+  void run(const Context& context, const Wave& stack, const std::function<void(Recurrence&)>& enter,
+           const std::function<void(const Recurrence&)>& leave = nullptr) const;
 
  private:
+  void run_wave(const Context& context, const Wave& wave) const;
   void loop(const Context& context, const Wave& wave) const;
   void step_forward(const Context& context, const Recurrence& layer) const;
   void step_backward(const Context& context, const Recurrence& layer) const;
 
   Pass pass_;
   Config config_;
+  int window_;
   std::optional<FoldedProjection> folded_;
   std::optional<Plan> persistent_;
   std::byte* ring_ = nullptr;

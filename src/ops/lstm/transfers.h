@@ -3,6 +3,7 @@
 #include <array>
 
 #include "ops/lstm/aligned_vector.h"
+#include "ops/lstm/recurrence.h"
 
 namespace hotlayers::lstm_detail {
 
@@ -76,8 +77,23 @@ struct Transfer {
   Buffer ours, theirs;
   Axis rows, columns;
   int64_t row_stride = columns.size;
-  /// If given, rows are (time, sequence) pairs, and those past a length are padding.
-  const int32_t* lengths = nullptr;
+  /// Where any are given, rows are pairs of a time or a layer, and a sequence. Those past a length
+  /// are written as zeros. With ranks, our sequences are in that order, and have no such rows.
+  Lengths lengths{};
+
+  struct Row {
+    /// Negative if we have none.
+    int ours;
+    bool is_past_length;
+  };
+
+  HOTLAYERS_HOST_DEVICE Row locate(int major, int minor) const {
+    const int sequence = lengths.ranks == nullptr ? minor : lengths.ranks[minor];
+    const bool is_past = lengths.of_sequences != nullptr &&
+                         major + lengths.skipped >= lengths.of_sequences[sequence];
+    if (lengths.first_rows == nullptr) return {major * rows.period + sequence, is_past};
+    return {is_past ? -1 : lengths.first_rows[major] - lengths.skipped_rows + sequence, is_past};
+  }
 };
 
 /// Several copies in one launch.
@@ -125,19 +141,22 @@ class Transfers {
     const int column = (is_transposed ? outer : inner) * kVectorWidth;
     const int row_major = row / rows.period;
     const int row_minor = row % rows.period;
-    const int majors = transfer.lengths == nullptr ? rows.majors : transfer.lengths[row_minor];
-    const int64_t ours = row * transfer.row_stride + column;
+    const auto [our_row, is_past_length] = transfer.locate(row_major, row_minor);
+    const int64_t ours = our_row * transfer.row_stride + column;
 
     AlignedVector<Ours> values{};
-    if (way_ == Way::kOut && transfer.ours.data != nullptr) {
+    if (way_ == Way::kOut && !is_past_length && transfer.ours.data != nullptr) {
       values = AlignedVector<Ours>::at(transfer.ours.data, ours);
     }
-    if (row_major < majors && rows.has_minor(row_minor) && transfer.theirs.data != nullptr) {
+    const bool has_theirs =
+        row_major < rows.majors && rows.has_minor(row_minor) && transfer.theirs.data != nullptr;
+    if (has_theirs && (way_ == Way::kOut || !is_past_length)) {
       Theirs* theirs =
           static_cast<Theirs*>(transfer.theirs.data) + rows.offset_of(row_major, row_minor);
       copy_in_row(theirs, columns, column, values);
     }
-    if (way_ == Way::kIn) AlignedVector<Ours>::at(transfer.ours.data, ours) = values;
+    if (way_ == Way::kIn && our_row >= 0)
+      AlignedVector<Ours>::at(transfer.ours.data, ours) = values;
   }
 
   /// Between `values` and the caller's row from `column` on, in one access if they lie together.

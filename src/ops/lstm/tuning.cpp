@@ -50,24 +50,57 @@ double estimate_step(const Problem& problem, Pass pass, const Plan& plan, const 
   return std::max(plan.tiles * std::max(busiest, product), product + travel);
 }
 
-/// What a window adds to its steps: a launch, and a product for each layer but the first.
-double estimate_window(int overlap) { return kLoadingWeights + kSmallProduct * (overlap - 1); }
+/// The nanoseconds that the device and the host spend on a wave of windows, beside its steps.
+struct WaveCost {
+  double device, host;
+
+  WaveCost(const Problem& problem, Pass pass, int overlap) {
+    // Each window has small products and copies. The first layer's input is multiplied at once.
+    const int products = pass == Pass::kForward ? overlap * (problem.projects ? 3 : 1) - 1
+                                                : overlap * (problem.projects ? 10 : 4);
+    device = kLoadingWeights + kSmallProduct * products;
+    host = kLaunchPair * (overlap + products) * (pass == Pass::kForward ? 1 : 0.7);
+  }
+};
+
+/// The longest window with which a backward pass that overlaps takes no more memory than one that
+/// does not, but for a small allowance. It has more weights in flight, and fewer rows.
+int longest_backward_window(const Problem& problem, int overlap) {
+  constexpr double kAllowance = 2 << 20;
+  const double size = size_of(problem.dtype);
+  const double gates = problem.padded_gates();
+  const double units = problem.projects ? problem.padded_units() : 0;
+  const double outputs = problem.padded_outputs();
+  const double weights = gates * (problem.widest_inputs() + outputs) + units * outputs;
+  // Each has its weights, their float32 gradients, and a folded projection.
+  const double slot = weights * (size + 4) + gates * units * size;
+  const double row = (gates + (problem.projects ? units + outputs : 0)) * size;
+  // The partial sums of the gradients can no longer take the recurrent weights' place.
+  const double added = (overlap - 1) * slot + gates * outputs * size;
+  const double spare = row * static_cast<double>(problem.rows()) + kAllowance - added;
+  return count_while(problem.steps, [&](int step) {
+    return overlap * row * static_cast<double>(problem.rows_before(step + 1)) <= spare;
+  });
+}
 
 /// More windows shorten the wait of the last layer for its first, and each has its cost. A window
 /// also lasts long enough for the host to issue the next.
-int choose_window(const Problem& problem, int overlap, double step) {
-  const double best = std::sqrt(problem.steps * estimate_window(overlap) / step / (overlap - 1));
-  const double least = std::max(best, kLaunchPair * (2 * overlap - 1) / step);
-  return ceil_div(problem.steps, std::max(static_cast<int>(problem.steps / least), 1));
+int choose_window(const Problem& problem, const WaveCost& cost, int overlap, double step,
+                  int longest) {
+  const double best = std::sqrt(problem.steps * cost.device / step / (overlap - 1));
+  const double least = std::max(best, cost.host / step);
+  const int windows = static_cast<int>(problem.steps / least);
+  return ceil_div(problem.steps, std::max(windows, ceil_div(problem.steps, longest)));
 }
 
 /// The nanoseconds for each layer.
 double estimate(const Problem& problem, Pass pass, const Plan& plan, const Target& target) {
   const double step = estimate_step(problem, pass, plan, target);
   if (plan.overlap > 1) {
+    const WaveCost cost(problem, pass, plan.overlap);
     const int groups = ceil_div(problem.layers, plan.overlap);
     const int waves = groups * (ceil_div(problem.steps, plan.window) - 1) + problem.layers;
-    return waves * (estimate_window(plan.overlap) + plan.window * step) / problem.layers;
+    return waves * std::max(cost.device + plan.window * step, cost.host) / problem.layers;
   }
   double time = 0;
   // Teams that are resident together take as long as the first of them.
@@ -105,15 +138,55 @@ double estimate_folding(const Problem& problem, Pass pass, const Target& target)
   return 3.5 * kLaunchPair + estimate_products(products, problem, target);
 }
 
-/// The balanced plan, with its window if layers overlap.
-std::optional<Plan> plan_of(const Problem& problem, Pass pass, const Config& config,
-                            const Target& target) {
-  std::optional<Plan> plan = balance(problem, pass, config, target);
-  if (plan && config.overlap > 1) {
-    plan->window =
-        choose_window(problem, config.overlap, estimate_step(problem, pass, *plan, target));
+/// The nanoseconds of a single step of one layer in our own kernel. These figures and the next are
+/// fitted to 170 shapes on an H100.
+double estimate_step_in_tiles(const Problem& problem, const StepFactors& factors,
+                              const Target& target, int groups) {
+  const int bytes = size_of(problem.dtype);
+  const bool is_exact = target.is_exact(problem.dtype) || problem.dtype == DType::kFloat64;
+  const double trip = 1050 + (is_exact ? 400 : 0) + (factors.are_aligned ? 0 : 4000.0 / bytes);
+  const double trips = (problem.widest_inputs() + problem.padded_outputs()) * bytes / 64.0;
+  const int64_t blocks = int64_t{ceil_div(problem.units, kWarpUnits)} *
+                         ceil_div(problem.batch, groups * step_tiles(is_exact) * kMaxColumns);
+  const int64_t waves = ceil_div(blocks, int64_t{target.device.multiprocessors});
+  return static_cast<double>(waves) * (1800 + groups * (1400 + trip * trips / kProductWarps));
+}
+
+/// The same by cuBLAS, after packing the weights if they do not suit it.
+double estimate_step_by_cublas(const Problem& problem, const StepFactors& factors,
+                               const Target& target) {
+  const double weights =
+      1.0 * problem.padded_gates() * (problem.widest_inputs() + problem.padded_outputs());
+  const double bytes = weights * size_of(problem.dtype) * (factors.suit_gemm ? 1 : 3) +
+                       40.0 * problem.batch * problem.units;
+  const int rows = problem.batch == 1 ? 1 : round_up(problem.batch, 64);
+  const double device = 1.5 * kSmallProduct + bytes / 19 / target.device.multiprocessors +
+                        estimate_products(weights * rows, problem, target);
+  return std::max(device, (factors.suit_gemm ? 1.4 : 1.8) * kLaunchPair);
+}
+
+/// Adds the balanced plans in which so many layers overlap.
+void add_plans(const Problem& problem, Pass pass, const Target& target, int overlap,
+               std::vector<Plan>& plans) {
+  const bool is_bounded = pass == Pass::kBackward && overlap > 1;
+  const int longest = is_bounded ? longest_backward_window(problem, overlap) : problem.steps;
+  if (longest == 0) return;
+  const WaveCost cost(problem, pass, overlap);
+  for (const Scope scope : {Scope::kBlock, Scope::kCluster, Scope::kGrid}) {
+    if (scope == Scope::kCluster && !uses_hopper_path(target.device, target.portable)) continue;
+    for (int units = kWarpUnits; units <= kProductWarps * kWarpUnits; units *= 2) {
+      for (int tiles = 1; tiles <= std::min(kMaxTiles, problem.batch); ++tiles) {
+        std::optional<Plan> plan =
+            balance(problem, pass, {scope, units, 0, tiles, problem.projects, overlap}, target);
+        if (!plan) continue;
+        if (overlap > 1) {
+          plan->window = choose_window(problem, cost, overlap,
+                                       estimate_step(problem, pass, *plan, target), longest);
+        }
+        plans.push_back(*plan);
+      }
+    }
   }
-  return plan;
 }
 
 }  // namespace
@@ -130,34 +203,28 @@ bool takes_projected_step(const Problem& problem, int sequences) {
   return problem.projects && problem.dtype != DType::kFloat64 && sequences <= 64;
 }
 
-bool takes_step_in_warps(const Problem& problem, int inputs, bool suits_gemm, int multiprocessors) {
-  // A few sequences are bound by launches or by the weights' bytes, and it has the fewest of both.
-  if (problem.batch <= 16) return true;
-  if (suits_gemm) return false;
-  // It uses no tensor cores, so its arithmetic must take less than the launches that packing adds.
-  // A warp's trip over 256 of the depth takes this many nanoseconds of its multiprocessor.
-  // Its sums and cells take as long as two more trips.
-  constexpr double kTrip = 65;
-  const int trips = ceil_div(inputs, 256) + ceil_div(problem.units, 256) + 2;
-  const double warps = 1.0 * problem.units * ceil_div(problem.batch, kWarpSequences);
-  return warps * trips * kTrip / multiprocessors <= kLaunchPair;
+std::optional<StepConfig> choose_step(const Problem& problem, const StepFactors& factors,
+                                      const Target& target) {
+  std::optional<StepConfig> best;
+  if (factors.suit_gemm) best.emplace();
+  double least = estimate_step_by_cublas(problem, factors, target);
+  for (int groups = 1; groups <= kProductWarps; groups *= 2) {
+    const double time = estimate_step_in_tiles(problem, factors, target, groups);
+    // On a small card too, packing cannot repay a batch that reads each weight once.
+    const bool is_small = !best && problem.batch <= kMaxColumns * step_tiles(true);
+    if (time >= least && !is_small) continue;
+    least = time;
+    best = {groups};
+  }
+  return best;
 }
 
 std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Target& target) {
   std::vector<Plan> plans;
   if (problem.dtype == DType::kFloat64 || problem.rows() == 0) return plans;
   if (problem.projects && !may_fold(problem)) return plans;
-  const int overlaps = pass == Pass::kForward ? most_overlap(problem) : 1;
-  for (const Scope scope : {Scope::kBlock, Scope::kCluster, Scope::kGrid}) {
-    if (scope == Scope::kCluster && !uses_hopper_path(target.device, target.portable)) continue;
-    for (int units = kWarpUnits; units <= kProductWarps * kWarpUnits; units *= 2) {
-      for (int tiles = 1; tiles <= std::min(kMaxTiles, problem.batch); ++tiles) {
-        for (int overlap = 1; overlap <= overlaps; ++overlap) {
-          const Config config{scope, units, 0, tiles, problem.projects, overlap};
-          if (const auto plan = plan_of(problem, pass, config, target)) plans.push_back(*plan);
-        }
-      }
-    }
+  for (int overlap = 1; overlap <= most_overlap(problem); ++overlap) {
+    add_plans(problem, pass, target, overlap, plans);
   }
   return plans;
 }

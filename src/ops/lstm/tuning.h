@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "ops/lstm/plan.h"
@@ -19,10 +20,22 @@ Config choose_config(const Problem& problem, Pass pass, const Target& target);
 /// Whether a step of the stepwise path on a GPU takes our own products, which suit few sequences.
 bool takes_projected_step(const Problem& problem, int sequences);
 
-/// A warp of the kernel for a single step takes one unit of this many sequences.
-inline constexpr int kWarpSequences = 4;
+/// How a single step makes its products.
+struct StepConfig {
+  /// The groups of warps in a block of our kernel: 1, 2, 4 or 8. See TileSums. 0 takes GEMMs.
+  int groups = 0;
+};
 
-/// Whether that kernel is faster than cuBLAS, if the step `suits_gemm`, and else than packing.
-bool takes_step_in_warps(const Problem& problem, int inputs, bool suits_gemm, int multiprocessors);
+/// The tiles of sequences that each such group takes. Exact products cost too much to waste.
+constexpr int step_tiles(bool is_exact) { return is_exact ? 2 : 4; }
+
+/// What holds for all the matrices that a single step multiplies.
+struct StepFactors {
+  bool are_aligned, suit_gemm;
+};
+
+/// Nothing if the batch is so large that it repays packing the weights for cuBLAS.
+std::optional<StepConfig> choose_step(const Problem& problem, const StepFactors& factors,
+                                      const Target& target);
 
 }  // namespace hotlayers::lstm_detail
