@@ -122,7 +122,8 @@ class Norms : public OnBackends {
 
 TEST_P(Norms, MatchThePlainEquations) {
   int trial = 0;
-  for (const int width : {5, 8, 20, 64, 257, 384, 1000, 4096, 4100, 8192, 8200, 20'004, 20'011}) {
+  for (const int width :
+       {5, 8, 20, 64, 257, 384, 1000, 4096, 4100, 8192, 8200, 20'004, 20'011, 601, 4097, 6001}) {
     for (const DType dtype : kFloatTypes) {
       const Norm norm = ++trial % 3 == 0 ? Norm::kRms : Norm::kLayer;
       SCOPED_TRACE(concat("trial ", trial, ": ", width, " ", dtype));
@@ -153,7 +154,9 @@ TEST_P(Norms, EveryKernelWithStagesIsRight) {
     const auto run_with = [&](const auto& args, int columns, bool portable) {
       const auto task = norms::check_arguments(context(), args);
       const norms::Problem problem = norms::problem_of(task);
-      const bool has_choice = problem.backward && problem.vector_width > 1;
+      const bool is_aligned = problem.vector_width > 1;
+      const bool has_choice = columns == norms::kMoreColumns ? !problem.backward && !is_aligned
+                                                             : problem.backward && is_aligned;
       const norms::Shape shape{has_choice ? columns : norms::kUsualColumns, 128, portable ? 2 : 3,
                                128};
       const auto config = norms::resident_config(problem, shape, device_facts(0), portable);
@@ -162,7 +165,7 @@ TEST_P(Norms, EveryKernelWithStagesIsRight) {
       few.teams = std::min(few.teams, 2);
       norms::run_cuda(context(measure<norms::Scratch>(task, few)), task, few);
     };
-    for (const int columns : {norms::kFewColumns, norms::kUsualColumns}) {
+    for (const int columns : {norms::kFewColumns, norms::kUsualColumns, norms::kMoreColumns}) {
       for (const int width : {200, 701, 4400, 4404, 4405}) {
         for (const bool portable : {false, true}) {
           SCOPED_TRACE(concat(width, " by ", columns, portable ? ", portable" : ""));

@@ -117,6 +117,11 @@ double estimate_products(double count, const Problem& problem, const Target& tar
   return count / rate / target.device.multiprocessors;
 }
 
+/// The nanoseconds in which so many bytes pass through device memory.
+double estimate_bytes(double bytes, const Target& target) {
+  return bytes / 19 / target.device.multiprocessors;
+}
+
 double estimate_stepwise(const Problem& problem, Pass pass, const Target& target) {
   const double weights =
       1.0 * problem.directions * (problem.projects ? kGates + 1 : kGates) * problem.units;
@@ -149,7 +154,9 @@ double estimate_step_in_tiles(const Problem& problem, const StepFactors& factors
   const int64_t blocks = int64_t{ceil_div(problem.units, kWarpUnits)} *
                          ceil_div(problem.batch, groups * step_tiles(is_exact) * kMaxColumns);
   const int64_t waves = ceil_div(blocks, int64_t{target.device.multiprocessors});
-  return static_cast<double>(waves) * (1800 + groups * (1400 + trip * trips / kProductWarps));
+  // About half of the time in which the weights come from device memory is hidden.
+  return static_cast<double>(waves) * (1800 + groups * (1400 + trip * trips / kProductWarps)) +
+         estimate_bytes(0.5 * problem.padded_gates() * trips * 64, target);
 }
 
 /// The same by cuBLAS, after packing the weights if they do not suit it.
@@ -160,7 +167,7 @@ double estimate_step_by_cublas(const Problem& problem, const StepFactors& factor
   const double bytes = weights * size_of(problem.dtype) * (factors.suit_gemm ? 1 : 3) +
                        40.0 * problem.batch * problem.units;
   const int rows = problem.batch == 1 ? 1 : round_up(problem.batch, 64);
-  const double device = 1.5 * kSmallProduct + bytes / 19 / target.device.multiprocessors +
+  const double device = 1.5 * kSmallProduct + estimate_bytes(bytes, target) +
                         estimate_products(weights * rows, problem, target);
   return std::max(device, (factors.suit_gemm ? 1.4 : 1.8) * kLaunchPair);
 }

@@ -227,10 +227,15 @@ class Columns {
     return (rows_ - 1 - row) * rows.row_stride < 8;
   }
 
-  /// The group's part of a stage, which has room for one unit more than its columns fill.
+  /// A group has room in a stage for one unit more than its columns fill.
+  template <class T>
+  __device__ int group_bytes() const {
+    return stride_ * kCount * sizeof(T) + 16;
+  }
+
   template <class T>
   __device__ std::byte* take_units(std::byte*& stage) const {
-    const int bytes = stride_ * kCount * sizeof(T) + 16;
+    const int bytes = group_bytes<T>();
     std::byte* own = stage + in_groups(block_thread()) * bytes;
     stage += in_groups(block_threads()) * bytes;
     return own;
@@ -239,16 +244,17 @@ class Columns {
   /// The first unit may begin before the row, but the last one is cut where the row ends.
   template <class T>
   __device__ void request_units(const T* own, bool exists, std::byte*& stage) const {
-    constexpr int kUnits = kCount * sizeof(T) / 16;
+    constexpr int kWholeUnits = kCount * sizeof(T) / 16;
     const int skipped = misalignment(own - lane());
     const auto* from = reinterpret_cast<const std::byte*>(own - lane()) - skipped;
     const int columns = exists ? width_ - (first_ - lane()) : 0;
     const int bytes = columns > 0 ? skipped + columns * static_cast<int>(sizeof(T)) : 0;
     const uint32_t to = gpu::shared_address(take_units<T>(stage));
 #pragma unroll
-    for (int i = 0; i <= kUnits; ++i) {
+    for (int i = 0; i <= kWholeUnits; ++i) {
       const int at = (i * stride_ + lane()) * 16;
-      if (i < kUnits || lane() == 0) gpu::copy_part_async(to + at, from + at, bytes - at);
+      if (i < kWholeUnits || at < group_bytes<T>())
+        gpu::copy_part_async(to + at, from + at, bytes - at);
     }
   }
 

@@ -182,6 +182,8 @@ void launch_resident(const Context& context, const Pass& task, const Config& con
         if (config.is_direct()) {
           return launch_direct<kVectorWidth, Exchange::kDependentLaunch>(task, config, shape);
         }
+      } else if (config.columns == kMoreColumns) {
+        return run(forward_resident<1, kMoreColumns, Exchange>);
       }
       run(forward_resident<kVectorWidth, kUsualColumns, Exchange>);
     } else {

@@ -71,11 +71,21 @@ constexpr std::array<Rule, 5> kBackwardRules{{
     {INT64_MAX, {16, 512, 2, 512}},
 }};
 
+/// Such rows are bound by instructions, so idle columns cost time, and so does a lone block.
+Shape unaligned_shape(const Problem& problem, int threads, bool has_clusters) {
+  const int64_t fewer = count_row_threads(problem.width, kMoreColumns);
+  // Fewer threads than a warp would store too little at a time. The backward pass lacks registers.
+  const bool takes_more =
+      !problem.backward && fewer >= 32 && fewer < count_row_threads(problem.width, kUsualColumns);
+  if (has_clusters && problem.width <= 8192) threads = std::min(threads, 256);
+  return {takes_more ? kMoreColumns : kUsualColumns, threads, 3, 512};
+}
+
 Shape choose_shape(const Problem& problem, bool has_clusters) {
   const auto rules = problem.backward ? std::span<const Rule>(kBackwardRules) : kForwardRules;
   Shape shape = std::ranges::lower_bound(rules, problem.width, {}, &Rule::width)->shape;
   if (problem.width > 8192 && !has_clusters) shape.threads = kMaxThreads;
-  if (problem.vector_width == 1) return {kUsualColumns, shape.threads, 3, 512};
+  if (problem.vector_width == 1) return unaligned_shape(problem, shape.threads, has_clusters);
 
   const int64_t elements = problem.rows * problem.width;
   if (!problem.backward) {

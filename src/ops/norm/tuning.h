@@ -56,8 +56,9 @@ inline constexpr int kGeneralThreads = 256;
 /// The most rows that a config with `sums_columns` takes.
 inline constexpr int kFewRows = 256;
 /// A thread's columns of a row. A direct kernel has 8, 24 or 32. One with stages has 16, or else 8
-/// in the backward pass of aligned rows.
-inline constexpr int kFewColumns = 8, kUsualColumns = 16;
+/// in the backward pass of aligned rows, or 20 in the forward pass of unaligned rows of whole
+/// warps.
+inline constexpr int kFewColumns = 8, kUsualColumns = 16, kMoreColumns = 20;
 
 /// The free choices of a resident kernel.
 struct Shape {
