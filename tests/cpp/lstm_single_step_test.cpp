@@ -119,6 +119,14 @@ TEST_P(LstmSingleStep, ReadsRowsWithAnyStride) {
   }
 }
 
+TEST_P(LstmSingleStep, GivesCublasNoRowsThatOverlap) {
+  if (!device().is_cuda()) GTEST_SKIP() << "only the GPU has cuBLAS";
+  LstmCall call(one_step({8, 256}, 4000), device(), DType::kFloat32);
+  EXPECT_TRUE(is_taken(call.forward));
+  call.forward.inputs.input.strides[1] = 0;
+  EXPECT_FALSE(is_taken(call.forward));
+}
+
 TEST_P(LstmSingleStep, TakesAnyMixOfWideWeightsAndStates) {
   for (int trial = 0; trial < 32; ++trial) {
     const auto has = [&](int bit) { return (trial >> bit) % 2 == 1; };
@@ -195,6 +203,21 @@ TEST_P(LstmSingleStep, IsRightWhereverItsResultsLie) {
   expect_right("final_hidden", "final_cell", "input", false);
 }
 
+TEST_P(LstmSingleStep, IsRightIfAPackedBatchLacksSomeSequences) {
+  LstmCase each = one_step({8, 16, 2}, 4);
+  each.lengths = {1, 1, 0, 0};
+  LstmCase skipping = each;
+  skipping.lengths = {0, 1, 0, 1};
+  skipping.skips_padding = true;
+  for (const LstmCase& one : {each.packed(), skipping}) {
+    const LstmResults actual =
+        LstmCall(one, device(), DType::kFloat64).run([&](size_t bytes) { return context(bytes); });
+    for (const auto& [name, values] : by_the_loop(one)) {
+      EXPECT_LE(relative_error(actual.at(name), values), tolerance(DType::kFloat64)) << name;
+    }
+  }
+}
+
 TEST_P(LstmSingleStep, LeavesOtherCallsToTheLoopOverTime) {
   const auto takes = [&](const LstmConfig& config, const auto& change, int steps = 1) {
     const LstmCall call({config, steps, 3, random_}, device(), DType::kFloat16);
@@ -209,6 +232,12 @@ TEST_P(LstmSingleStep, LeavesOtherCallsToTheLoopOverTime) {
   EXPECT_FALSE(takes(plain, as_it_is, 2));
   EXPECT_FALSE(takes(plain, [](auto& args, auto&) { args.inputs.input.strides[2] = 0; }));
   EXPECT_FALSE(takes(plain, [](auto& args, auto&) { args.inputs.initial_cell->strides[2] = 0; }));
+  ConstTensorView spread;
+  EXPECT_FALSE(takes(plain, [&](auto& args, auto&) {
+    spread = args.inputs.weights[0];
+    spread.strides[0] = 2;
+    args.inputs.weights = {&spread, 1};
+  }));
   // A state of another type would overwrite its neighbours before they are read.
   const Tensor wide(device(), DType::kFloat32, {1, 3, 16});
   EXPECT_FALSE(takes(plain, [&](auto& args, auto&) {

@@ -84,6 +84,18 @@ def test_matches_torch_at_scale(monkeypatch, portable, mode, steps, batch, hidde
     check_against_torch(lstm, x, random_state(lstm, batch, device="cuda", dtype=dtype), tolerance)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths_on", [None, "cpu", "cuda"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(("kind", "options"), [(LSTM, {}), (LSTM, {"proj_size": 20}), (GRU, {})])
+def test_a_stack_that_is_long_enough_to_overlap_matches_torch(kind, options, dtype, lengths_on):
+    layer = kind(13, 48, 3, **options).to("cuda", dtype)
+    lengths = lengths_on and torch.tensor([90, 2000, 1111], device=lengths_on)
+    state = random_state(layer, 3, device="cuda", dtype=dtype)
+    x = random_input(2000, 3, 13, "cuda", dtype)
+    check_against_torch(layer, x, state, TOLERANCE[dtype], lengths)
+
+
 def errors_beside_cudnn(dtype, hidden, forget_bias):
     """Ours over cuDNN's, at 1000 steps, for each output and gradient."""
     ours = LSTM(64, hidden).to("cuda", dtype)
