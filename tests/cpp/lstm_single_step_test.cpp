@@ -119,6 +119,15 @@ TEST_P(LstmSingleStep, ReadsRowsWithAnyStride) {
   }
 }
 
+TEST_P(LstmSingleStep, LaterBlocksReadAStateAsItWasBeforeItsUpdateInPlace) {
+  if (!device().is_cuda()) GTEST_SKIP() << "only the GPU has blocks";
+  const LstmCase each = one_step({8, 512}, 600);
+  const LstmCall call(each, device(), DType::kFloat16);
+  run_with(1, {call.forward.inputs, call.forward.output, call.view("initial_hidden")}, each.cell);
+  EXPECT_LE(relative_error(call.read("initial_hidden"), by_the_loop(each).at("final_hidden")),
+            4 * tolerance(DType::kFloat16));
+}
+
 TEST_P(LstmSingleStep, GivesCublasNoRowsThatOverlap) {
   if (!device().is_cuda()) GTEST_SKIP() << "only the GPU has cuBLAS";
   LstmCall call(one_step({8, 256}, 4000), device(), DType::kFloat32);
@@ -203,13 +212,16 @@ TEST_P(LstmSingleStep, IsRightWhereverItsResultsLie) {
   expect_right("final_hidden", "final_cell", "input", false);
 }
 
-TEST_P(LstmSingleStep, IsRightIfAPackedBatchLacksSomeSequences) {
+TEST_P(LstmSingleStep, IsRightIfABatchHasOtherRowsThanOneForEachSequence) {
   LstmCase each = one_step({8, 16, 2}, 4);
   each.lengths = {1, 1, 0, 0};
   LstmCase skipping = each;
   skipping.lengths = {0, 1, 0, 1};
   skipping.skips_padding = true;
-  for (const LstmCase& one : {each.packed(), skipping}) {
+  LstmCase longer({8, 16, 2}, 3, 4, random_);
+  longer.lengths.assign(4, 1);
+  longer.skips_padding = true;
+  for (const LstmCase& one : {each.packed(), skipping, longer}) {
     const LstmResults actual =
         LstmCall(one, device(), DType::kFloat64).run([&](size_t bytes) { return context(bytes); });
     for (const auto& [name, values] : by_the_loop(one)) {

@@ -130,3 +130,11 @@ def test_the_drivers_version_is_read_from_its_library(tmp_path, status, expected
         "from hotlayers._accelerate.compatibility import read_driver; print(read_driver())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == expected
+
+
+@pytest.mark.gpu
+def test_the_trial_of_an_lstm_calls_cublas():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        assert info.why_no_lstm(torch.device("cuda")) is None
+    kernels = [each.name.lower() for each in profile.events()]
+    assert any(word in name for name in kernels for word in ("gemm", "gemv", "nvjet"))

@@ -86,13 +86,14 @@ class Recurrent : public Layer {
                    : gru_workspace(context, gru_arguments(tensors));
   }
 
-  /// The library loads cuBLAS and makes its handle for the first product, so this runs one step.
+  /// The library loads cuBLAS and makes its handle for the first product, so this runs a tiny
+  /// layer. It takes two steps, as a single one would need no cuBLAS.
   void prepare(Device device) const override {
     constexpr size_t kOperandBytes = 256;
     const LstmConfig config{.input_size = 1, .hidden_size = 1};
     ConstTensorView weights(nullptr, DType::kFloat32, device, {lstm_weights_size(config)});
-    const TensorView step(nullptr, DType::kFloat32, device, {1, 1, 1});
-    LstmArgs args{{config, step, {&weights, 1}}, step};
+    const TensorView steps(nullptr, DType::kFloat32, device, {2, 1, 1});
+    LstmArgs args{{config, steps, {&weights, 1}}, steps};
     const size_t bytes = lstm_workspace({.device = device}, args);
     run_once(device, 2 * kOperandBytes + bytes, [&](Context context) {
       weights.data = args.inputs.input.data = context.workspace.data();

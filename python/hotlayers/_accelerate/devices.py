@@ -110,8 +110,8 @@ def try_recurrent(
 ) -> Any:
     """Calls a tiny layer of these types. It draws no random numbers."""
     layer = kind(8, 8, device="meta", dtype=weight).to_empty(device=device).requires_grad_(False)
-    zeros = torch.zeros(1, 1, 8, device=device)
-    hidden = zeros.to(state)
+    zeros = torch.zeros(2, 1, 8, device=device)  # A single step would not try cuBLAS.
+    hidden = zeros[:1].to(state)
     return layer.forward(zeros.to(input), (hidden, hidden) if layer.mode == "LSTM" else hidden)
 
 

@@ -313,8 +313,8 @@ std::optional<StepConfig> plan_single_step([[maybe_unused]] const Context& conte
                                            const Problem& problem, const LstmArgs& args,
                                            std::span<const Weights> weights) {
   if (problem.steps != 1 || problem.batch == 0) return std::nullopt;
-  // A packed batch, or one that skips its padding, may have no row for a sequence.
-  if (problem.rows() != problem.batch) return std::nullopt;
+  // A packed batch may have no row for a sequence, and a padded one more steps than its longest.
+  if (problem.rows() != problem.batch || problem.skips_padding) return std::nullopt;
   const LstmInputs& inputs = args.inputs;
   const bool is_readable = std::ranges::all_of(weights, [](const Weights& each) {
     return have_contiguous_rows(
