@@ -115,7 +115,7 @@ def _recur(
 
 
 def _row_numbers(values: Tensor, lengths: Tensor | None, layer: int, is_packed: bool) -> Tensor:
-    """[steps, batch]: where the kernels have a layer's rows, after those of the layers before it."""
+    """[steps, batch]: where the kernels have a layer's rows, after the layers before it."""
     (steps, batch, _), device = values.shape, values.device
     padded = torch.arange(steps * batch, device=device).view(steps, batch) + layer * steps * batch
     if lengths is None or not lengths.is_cpu:
