@@ -82,8 +82,9 @@ TEST_P(LstmSingleStep, EveryConfigIsRightWithAStateInPlaceOrAbsent) {
     const bool has_state = draw(0, 2) > 0;
     LstmCase each = random_step(cell, draw(0, 1) == 1 && (groups > 0 || !device().is_cuda()),
                                 device().is_cuda() ? 300 : 9);
-    for (const char* name : {"initial_hidden", "initial_cell"}) {
-      if (!has_state) std::ranges::fill(each.values.at(name), 0);
+    if (!has_state) {
+      std::ranges::fill(each.values.at("initial_hidden"), 0);
+      std::ranges::fill(each.values.at("initial_cell"), 0);
     }
     const LstmCall call(each, device(), dtype);
     LstmArgs args{call.forward.inputs, call.forward.output, call.view("initial_hidden")};

@@ -147,6 +147,14 @@ TEST_P(Norms, TakeManyRowsAndVeryWideOnesAtScale) {
   }
 }
 
+/// The usual ones, unless the problem has a kernel with stages for those `columns`.
+[[maybe_unused]] int columns_or_usual(const norms::Problem& problem, int columns) {
+  const bool is_aligned = problem.vector_width > 1;
+  const bool has_kernel = columns == norms::kMoreColumns ? !problem.backward && !is_aligned
+                                                         : problem.backward && is_aligned;
+  return has_kernel ? columns : norms::kUsualColumns;
+}
+
 /// Two teams take the rows, so each goes round its ring of stages several times.
 TEST_P(Norms, EveryKernelWithStagesIsRight) {
   if (!device().is_cuda()) GTEST_SKIP() << "only the GPU has kernels";
@@ -154,11 +162,7 @@ TEST_P(Norms, EveryKernelWithStagesIsRight) {
     const auto run_with = [&](const auto& args, int columns, bool portable) {
       const auto task = norms::check_arguments(context(), args);
       const norms::Problem problem = norms::problem_of(task);
-      const bool is_aligned = problem.vector_width > 1;
-      const bool has_choice = columns == norms::kMoreColumns ? !problem.backward && !is_aligned
-                                                             : problem.backward && is_aligned;
-      const norms::Shape shape{has_choice ? columns : norms::kUsualColumns, 128, portable ? 2 : 3,
-                               128};
+      const norms::Shape shape{columns_or_usual(problem, columns), 128, portable ? 2 : 3, 128};
       const auto config = norms::resident_config(problem, shape, device_facts(0), portable);
       ASSERT_TRUE(config);
       norms::Config few = config.value_or(norms::Config{});

@@ -177,7 +177,8 @@ SortedBatch::SortedBatch(const Problem& checked, const LstmInputs& inputs,
   if (!inputs.lengths || rows == checked.rows()) return;
   // hotlayers._ops.packed_batch has the same rule and order, for the same dropout mask.
   const bool repays_copies = 4 * rows <= 3 * checked.rows();
-  if (!repays_copies && !(reserve && reserve->shape.size() == 2)) return;
+  const bool lacks_room = reserve && reserve->shape.size() == 2;
+  if (!repays_copies && !lacks_room) return;
   const Integers given(*inputs.lengths);
   std::vector<int32_t> order(checked.batch);
   std::iota(order.begin(), order.end(), 0);
