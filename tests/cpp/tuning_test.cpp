@@ -352,6 +352,8 @@ TEST(Tuning, ChoosesANormKernelThatFitsTheCardAndCoversTheRow) {
       EXPECT_TRUE(!problem.backward && problem.vector_width > 1 && config.blocks == 1);
       EXPECT_NE(config.columns, norms::kUsualColumns);
       EXPECT_GE(int64_t{config.teams} * config.threads / config.row_threads, problem.rows);
+    } else if (config.columns == norms::kMoreColumns) {
+      EXPECT_TRUE(!problem.backward && problem.vector_width == 1 && config.row_threads >= 32);
     } else if (!problem.backward) {
       EXPECT_EQ(config.columns, norms::kUsualColumns);
     }
