@@ -111,6 +111,11 @@ class Recurrent : public Layer {
  private:
   static constexpr size_t kOutputs = kIsLstm ? 3 : 2;
 
+  /// Then the layer skips its padding as it does under torch, and so gives the same bits.
+  static bool are_on_host(const std::optional<ConstTensorView>& lengths) {
+    return lengths && !lengths->device.is_cuda() && lengths->data != nullptr;
+  }
+
   LstmArgs lstm_arguments(const Tensors& tensors) const {
     auto next = tensors.inputs.begin();
     LstmInputs inputs{.config = config_, .input = *next++};
@@ -119,6 +124,7 @@ class Recurrent : public Layer {
       inputs.initial_cell = *next++;
     }
     if (has_lengths_) inputs.lengths = *next++;
+    inputs.skip_padding = are_on_host(inputs.lengths);
     inputs.weights = {next, tensors.inputs.end()};
     return {inputs, tensors.outputs[0], tensors.outputs[1], tensors.outputs[2]};
   }
@@ -130,6 +136,7 @@ class Recurrent : public Layer {
                      .input = *next++};
     if (has_state_) inputs.initial_hidden = *next++;
     if (has_lengths_) inputs.lengths = *next++;
+    inputs.skip_padding = are_on_host(inputs.lengths);
     inputs.weights = {next, tensors.inputs.end()};
     return {inputs, tensors.outputs[0], tensors.outputs[1]};
   }
