@@ -119,7 +119,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> forward_op(const Tensor& input, const
       inputs_of<Layer>(input, weight_views, hidden, cell, lengths, seed, sizes, dropout)};
 
   const auto& config = args.inputs.config;
-  const int64_t reserve_width = training ? Layer::reserve_width(config) : 0;
+  // This also refuses bad sizes, before any tensor is made with them.
+  const int64_t training_width = Layer::reserve_width(config);
+  const int64_t reserve_width = training ? training_width : 0;
   const bool is_packed = lengths && input.dim() == 2;
   const int64_t batch = is_packed ? lengths->size(0) : input.size(1);
   const auto new_rows = [&](int64_t width) {

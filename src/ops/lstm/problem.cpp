@@ -58,7 +58,7 @@ void describe_padded(const Check& check, const LstmInputs& inputs, Problem& prob
   if (inputs.lengths) check_lengths(check, problem, *inputs.lengths, inputs.skip_padding);
 }
 
-/// The rows of a checked call that our buffers hold.
+/// The rows of a checked call, without the padding that it asks to skip.
 int64_t count_rows(const Problem& problem, const LstmInputs& inputs) {
   if (!inputs.skip_padding || !inputs.lengths) return problem.rows();
   int64_t rows = 0;
