@@ -27,6 +27,7 @@ struct Lstm {
   static constexpr const char* kSeed = "lstm: dropout_seed";
   static constexpr const char* kBackward = "lstm_backward: a tensor";
   static constexpr auto reserve_width = lstm_reserve_width;
+  static constexpr auto workspace = lstm_workspace;
 
   static void run(Call& call, const Args& args) {
     lstm(call.with_workspace(lstm_workspace(call.context(), args)), args);
@@ -49,6 +50,7 @@ struct Gru {
   static constexpr const char* kSeed = "gru: dropout_seed";
   static constexpr const char* kBackward = "gru_backward: a tensor";
   static constexpr auto reserve_width = gru_reserve_width;
+  static constexpr auto workspace = gru_workspace;
 
   static void run(Call& call, const Args& args) {
     gru(call.with_workspace(gru_workspace(call.context(), args)), args);
@@ -58,7 +60,8 @@ struct Gru {
   }
 };
 
-/// `sizes` is [input, hidden, projection, layers, directions, bias]. The reserve's rows may follow.
+/// `sizes` is [input, hidden, projection, layers, directions, bias]. A flag may follow, for a
+/// reserve that has no rows for padding.
 template <class Layer>
 typename Layer::Config config_of(const std::vector<int64_t>& sizes) {
   using enum LstmConfig::Direction;
@@ -104,6 +107,16 @@ int64_t reserve_width_op(const std::vector<int64_t>& sizes) {
   return Layer::reserve_width(config_of<Layer>(sizes));
 }
 
+/// The lengths have been checked, and lie on the host.
+int64_t sum_of(const ConstTensorView& lengths) {
+  int64_t sum = 0;
+  for (int64_t i = 0, at = 0; i < lengths.shape[0]; ++i, at += lengths.strides[0]) {
+    sum += lengths.dtype == DType::kInt64 ? static_cast<const int64_t*>(lengths.data)[at]
+                                          : static_cast<const int32_t*>(lengths.data)[at];
+  }
+  return sum;
+}
+
 /// Returns the output, the final states, and the reserve, which is empty unless `training`.
 template <class Layer>
 std::tuple<Tensor, Tensor, Tensor, Tensor> forward_op(const Tensor& input, const Tensors& weights,
@@ -134,12 +147,15 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> forward_op(const Tensor& input, const
   const Tensor final_hidden = new_tensor(input, {config.layers * directions, batch, outputs});
   const Tensor final_cell = new_tensor(
       input, {config.layers * directions, batch, Layer::kHasCell ? config.hidden_size : 0});
-  const Tensor reserve = sizes.size() > 6 && sizes[6] > 0
-                             ? new_tensor(input, {sizes[6], reserve_width})
-                             : new_rows(reserve_width);
   args.output = view_of(name, output);
   args.final_hidden = view_of(name, final_hidden);
   if constexpr (Layer::kHasCell) args.final_cell = view_of(name, final_cell);
+  const bool is_tight = sizes.size() > 6 && sizes[6] != 0 && args.inputs.skip_padding;
+  // The query refuses bad lengths before they size anything.
+  if (is_tight) Layer::workspace(call.context(), args);
+  const Tensor reserve =
+      is_tight ? new_tensor(input, {sum_of(view_of(Layer::kLengths, *lengths)), reserve_width})
+               : new_rows(reserve_width);
   if (training) args.reserve = view_of(name, reserve);
 
   Layer::run(call, args);

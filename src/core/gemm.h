@@ -12,8 +12,8 @@
 
 namespace hotlayers {
 
-/// A batch of matrices, each with its rows or its columns contiguous. The data and the other
-/// strides are multiples of 16 bytes.
+/// A batch of matrices, each with its rows or its columns contiguous. cuBLAS is several times
+/// slower unless the data and the other strides are multiples of 16 bytes.
 struct GemmOperand {
   void* data;
   int64_t rows, columns;

@@ -3,6 +3,7 @@
 #include <hotlayers/error.h>
 
 #include <array>
+#include <bit>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -86,6 +87,18 @@ auto operation_of(const Gemm& gemm, bool allow_tf32) {
   return owner;
 }
 
+/// What all the rows of the three operands are aligned to, up to 16 bytes.
+uint32_t alignment_of(const Gemm& gemm) {
+  uint64_t bits = 16;
+  for (const GemmOperand* each : {&gemm.a, &gemm.b, &gemm.c}) {
+    const bool is_wide = each == &gemm.c && gemm.wide_result;
+    const int64_t stride = each->column_stride == 1 ? each->row_stride : each->column_stride;
+    bits |= reinterpret_cast<uintptr_t>(each->data) |
+            stride * size_of(is_wide ? accumulator_type(gemm.dtype) : gemm.dtype);
+  }
+  return 1U << std::countr_zero(bits);
+}
+
 auto preference_of(const Gemm& gemm) {
   cublasLtMatmulPreference_t preference = nullptr;
   check(HOTLAYERS_CUBLAS(MatmulPreferenceCreate)(&preference));
@@ -101,7 +114,7 @@ auto preference_of(const Gemm& gemm) {
   for (const auto operand :
        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
-    set(operand, uint32_t{16});
+    set(operand, alignment_of(gemm));
   }
   return owner;
 }
@@ -147,8 +160,8 @@ Plan cached_plan(const Context& context, const Gemm& gemm) {
                       each.column_stride};
   };
   const std::tuple key(layout(gemm.a), layout(gemm.b), layout(gemm.c), gemm.dtype, gemm.batch,
-                       gemm.wide_result, gemm.workspace.size(), context.allow_tf32,
-                       context.device.index);
+                       gemm.wide_result, alignment_of(gemm), gemm.workspace.size(),
+                       context.allow_tf32, context.device.index);
   // It is never destroyed, since cuBLAS may be gone by then.
   static auto& cache = *new TuningCache<std::decay_t<decltype(key)>, Plan>;
   const std::optional<Plan> found = cache.find(key);

@@ -110,6 +110,16 @@ LstmCase LstmCase::packed() const {
   return sorted;
 }
 
+void LstmCase::spoil_padding() {
+  for (Values* rows : {&values.at("input"), &values.at("output_grad")}) {
+    for (size_t i = 0; i < rows->size(); ++i) {
+      const auto row = static_cast<int>(i * steps * batch / rows->size());
+      const int step = row / batch;
+      if (step >= lengths[row % batch]) (*rows)[i] = NAN;
+    }
+  }
+}
+
 LstmResults plain_lstm(const LstmCase& each) {
   const LstmConfig& config = each.config;
   const int directions = directions_of(config);

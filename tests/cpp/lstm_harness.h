@@ -24,6 +24,8 @@ struct LstmCase {
 
   /// With the longest sequences first. Its values stay padded, and a call packs them.
   LstmCase packed() const;
+  /// Puts NaN past each length, in the input and in the output's gradient.
+  void spoil_padding();
 
   LstmConfig config;
   CellKind cell;

@@ -8,6 +8,8 @@
 namespace hotlayers::testing {
 namespace {
 
+using lstm_detail::StepConfig;
+
 class LstmSingleStep : public OnBackends {
  protected:
   LstmCase one_step(const LstmConfig& config, int batch, CellKind cell = CellKind::kLstm) {
@@ -23,11 +25,20 @@ class LstmSingleStep : public OnBackends {
     return plan_single_step(context(), problem, args, weights).has_value();
   }
 
-  void run_with(int groups, const LstmArgs& args, CellKind cell) {
+  /// It allows TF32 for the staged kernel alone.
+  void run_with(const StepConfig& config, const LstmArgs& args, CellKind cell) {
     const Check check("test", context());
     const auto problem = lstm_detail::Problem::of(check, args.inputs, cell);
-    run_single_step(context(single_step_workspace(context(), problem)), problem, args,
-                    check_weights(check, "", problem, args.inputs.weights), {groups});
+    Context roomy = context(single_step_workspace(context(), problem));
+    roomy.allow_tf32 = config.is_staged;
+    run_single_step(roomy, problem, args, check_weights(check, "", problem, args.inputs.weights),
+                    config);
+  }
+
+  /// One config for each way to multiply.
+  static std::vector<StepConfig> ways() {
+    if (!device().is_cuda()) return {{}};
+    return {{}, {.groups = 1}, {.is_staged = true}};
   }
 
   int draw(int least, int most) { return std::uniform_int_distribution(least, most)(random_); }
@@ -75,13 +86,14 @@ TEST_P(LstmSingleStep, MatchesThePlainEquationsAndLeavesWhatTheBackwardPassNeeds
 }
 
 TEST_P(LstmSingleStep, EveryConfigIsRightWithAStateInPlaceOrAbsent) {
-  for (int trial = 0; trial < 40; ++trial) {
+  for (int trial = 0; trial < 72; ++trial) {
     const CellKind cell = trial % 3 == 0 ? CellKind::kGru : CellKind::kLstm;
     const DType dtype = kFloatTypes.at(trial % kFloatTypes.size());
-    const int groups = device().is_cuda() ? (1 << trial % 5) / 2 : 0;
+    const bool is_staged = device().is_cuda() && trial >= 40 && dtype != DType::kFloat64;
+    const int groups = device().is_cuda() && !is_staged ? (1 << trial % 5) / 2 : 0;
+    const DType precision = is_staged && dtype == DType::kFloat32 ? DType::kFloat16 : dtype;
     const bool has_state = draw(0, 2) > 0;
-    LstmCase each = random_step(cell, draw(0, 1) == 1 && (groups > 0 || !device().is_cuda()),
-                                device().is_cuda() ? 300 : 9);
+    LstmCase each = random_step(cell, draw(0, 1) == 1, device().is_cuda() ? 300 : 9);
     if (!has_state) {
       std::ranges::fill(each.values.at("initial_hidden"), 0);
       std::ranges::fill(each.values.at("initial_cell"), 0);
@@ -90,11 +102,11 @@ TEST_P(LstmSingleStep, EveryConfigIsRightWithAStateInPlaceOrAbsent) {
     LstmArgs args{call.forward.inputs, call.forward.output, call.view("initial_hidden")};
     if (cell == CellKind::kLstm) args.final_cell = call.view("initial_cell");
     if (!has_state) args.inputs.initial_hidden = args.inputs.initial_cell = std::nullopt;
-    run_with(groups, args, cell);
+    run_with({groups, is_staged}, args, cell);
     for (const auto& [name, values] : by_the_loop(each)) {
       if (name.ends_with("grad")) continue;
       const std::string place = name == "output" ? name : "initial" + name.substr(5);
-      EXPECT_LE(relative_error(call.read(place), values), 4 * tolerance(dtype))
+      EXPECT_LE(relative_error(call.read(place), values), 4 * tolerance(precision))
           << name << " in trial " << trial;
     }
   }
@@ -114,27 +126,81 @@ TEST_P(LstmSingleStep, ReadsRowsWithAnyStride) {
     call.forward.inputs.input.data = input.view().data;
     call.forward.inputs.input.strides[1] = stride;
     ASSERT_TRUE(is_taken(call.forward));
-    lstm(context(lstm_workspace(context(), call.forward)), call.forward);
-    EXPECT_LE(relative_error(call.read("output"), plain_lstm(each).at("output")),
-              tolerance(DType::kFloat32));
+    for (const StepConfig& config : ways()) {
+      run_with(config, call.forward, each.cell);
+      EXPECT_LE(relative_error(call.read("output"), plain_lstm(each).at("output")),
+                tolerance(DType::kFloat32));
+    }
   }
 }
 
 TEST_P(LstmSingleStep, LaterBlocksReadAStateAsItWasBeforeItsUpdateInPlace) {
   if (!device().is_cuda()) GTEST_SKIP() << "only the GPU has blocks";
-  const LstmCase each = one_step({8, 512}, 600);
-  const LstmCall call(each, device(), DType::kFloat16);
-  run_with(1, {call.forward.inputs, call.forward.output, call.view("initial_hidden")}, each.cell);
-  EXPECT_LE(relative_error(call.read("initial_hidden"), by_the_loop(each).at("final_hidden")),
-            4 * tolerance(DType::kFloat16));
+  const LstmCase each = one_step({8, 512}, 3000);
+  const Values expected = by_the_loop(each).at("final_hidden");
+  for (const StepConfig& config : ways()) {
+    const LstmCall call(each, device(), DType::kFloat16);
+    run_with(config, {call.forward.inputs, call.forward.output, call.view("initial_hidden")},
+             each.cell);
+    EXPECT_LE(relative_error(call.read("initial_hidden"), expected),
+              4 * tolerance(DType::kFloat16));
+  }
 }
 
-TEST_P(LstmSingleStep, GivesCublasNoRowsThatOverlap) {
+TEST_P(LstmSingleStep, TakesAnyStrideAlongTheLastAxis) {
+  for (int trial = 0; trial < 24; ++trial) {
+    const CellKind cell = trial % 3 == 0 ? CellKind::kGru : CellKind::kLstm;
+    const LstmCase each = random_step(cell, trial % 5 == 0, 40);
+    const LstmCall call(each, device(), DType::kFloat32);
+    std::map<std::string, Tensor> tensors;
+    // Every other element is NaN.
+    const auto spread = [&](const std::string& name) {
+      TensorView view = call.view(name);
+      Values values;
+      for (const double value : call.read(name)) values.insert(values.end(), {value, NAN});
+      const Dims shape{std::ssize(values)};
+      view.data =
+          tensors.try_emplace(name, device(), view.dtype, shape, values).first->second.view().data;
+      for (int axis = 0; axis < view.shape.size(); ++axis) view.strides[axis] *= 2;
+      return view;
+    };
+    LstmArgs args{call.forward.inputs, spread("output"), spread("final_hidden")};
+    args.inputs.input = spread("input");
+    args.inputs.initial_hidden = spread("initial_hidden");
+    if (cell == CellKind::kLstm) args.inputs.initial_cell = spread("initial_cell");
+    const ConstTensorView weights = spread("weights");
+    if (trial % 2 == 0) args.inputs.weights = {&weights, 1};
+    ASSERT_TRUE(is_taken(args, cell));
+    if (trial % 4 == 1) {
+      run_with({}, args, cell);
+    } else {
+      lstm_detail::run(context(lstm_detail::workspace(context(), args, cell)), args, cell);
+    }
+    const LstmResults expected = by_the_loop(each);
+    for (const char* name : {"output", "final_hidden"}) {
+      Values actual = tensors.at(name).read();
+      std::erase_if(actual, [](double x) { return std::isnan(x); });
+      ASSERT_EQ(actual.size(), expected.at(name).size());
+      EXPECT_LE(relative_error(actual, expected.at(name)), 4 * tolerance(DType::kFloat32))
+          << name << " in trial " << trial;
+    }
+  }
+}
+
+TEST_P(LstmSingleStep, GivesCublasNoWeightsThatItCannotRead) {
   if (!device().is_cuda()) GTEST_SKIP() << "only the GPU has cuBLAS";
-  LstmCall call(one_step({8, 256}, 4000), device(), DType::kFloat32);
-  EXPECT_TRUE(is_taken(call.forward));
-  call.forward.inputs.input.strides[1] = 0;
-  EXPECT_FALSE(is_taken(call.forward));
+  const LstmCall call(one_step({8, 256}, 4000), device(), DType::kFloat32);
+  const Check check("test", context());
+  const auto problem = lstm_detail::Problem::of(check, call.forward.inputs, CellKind::kLstm);
+  const auto takes_cublas = [&](const Dims& strides) {
+    auto weights = check_weights(check, "", problem, call.forward.inputs.weights);
+    weights[0].recurrent.strides = strides;
+    const auto config = plan_single_step(context(), problem, call.forward, weights);
+    return config && config->groups == 0;
+  };
+  EXPECT_TRUE(takes_cublas({256, 1}));
+  EXPECT_FALSE(takes_cublas({0, 1}));
+  EXPECT_FALSE(takes_cublas({512, 2}));
 }
 
 TEST_P(LstmSingleStep, TakesAnyMixOfWideWeightsAndStates) {
@@ -151,17 +217,19 @@ TEST_P(LstmSingleStep, TakesAnyMixOfWideWeightsAndStates) {
     args.inputs.input = narrow.forward.inputs.input;
     args.output = narrow.forward.output;
     args.reserve.reset();
-    const auto run = [&](const std::optional<lstm_detail::Config>& forced) {
-      lstm_detail::run(context(lstm_detail::workspace(context(), args, cell, forced)), args, cell,
-                       forced);
-      return std::pair(results.read("final_hidden"), narrow.read("output"));
-    };
     args.inputs.lengths.reset();
     ASSERT_TRUE(is_taken(args, cell));
-    const auto actual = run({});
-    const auto expected = run(lstm_detail::Config{});
-    EXPECT_LE(relative_error(actual.first, expected.first), tolerance(DType::kBFloat16)) << trial;
-    EXPECT_LE(relative_error(actual.second, expected.second), tolerance(DType::kBFloat16)) << trial;
+    const lstm_detail::Config loop;
+    lstm_detail::run(context(lstm_detail::workspace(context(), args, cell, loop)), args, cell,
+                     loop);
+    const Values hidden = results.read("final_hidden");
+    const Values output = narrow.read("output");
+    for (const StepConfig& config : ways()) {
+      SCOPED_TRACE(concat("trial ", trial, ": ", config.groups, ", ", config.is_staged));
+      run_with(config, args, cell);
+      EXPECT_LE(relative_error(results.read("final_hidden"), hidden), tolerance(DType::kBFloat16));
+      EXPECT_LE(relative_error(narrow.read("output"), output), tolerance(DType::kBFloat16));
+    }
   }
 }
 
@@ -231,6 +299,16 @@ TEST_P(LstmSingleStep, IsRightIfABatchHasOtherRowsThanOneForEachSequence) {
   }
 }
 
+TEST_P(LstmSingleStep, IsNotPackedToSkipItsPadding) {
+  LstmCase each = one_step({8, 16}, 4);
+  each.lengths = {0, 1, 0, 0};
+  each.skips_padding = true;
+  const LstmCall call(each, device(), DType::kFloat32);
+  const LstmInputs& inputs = call.forward.inputs;
+  const auto problem = lstm_detail::Problem::of(Check("test", context()), inputs, each.cell);
+  EXPECT_FALSE(lstm_detail::SortedBatch(problem, inputs, call.forward.reserve).problem().is_packed);
+}
+
 TEST_P(LstmSingleStep, LeavesOtherCallsToTheLoopOverTime) {
   const auto takes = [&](const LstmConfig& config, const auto& change, int steps = 1) {
     const LstmCall call({config, steps, 3, random_}, device(), DType::kFloat16);
@@ -243,14 +321,6 @@ TEST_P(LstmSingleStep, LeavesOtherCallsToTheLoopOverTime) {
   const LstmConfig plain{8, 16};
   EXPECT_TRUE(takes(plain, as_it_is));
   EXPECT_FALSE(takes(plain, as_it_is, 2));
-  EXPECT_FALSE(takes(plain, [](auto& args, auto&) { args.inputs.input.strides[2] = 0; }));
-  EXPECT_FALSE(takes(plain, [](auto& args, auto&) { args.inputs.initial_cell->strides[2] = 0; }));
-  ConstTensorView spread;
-  EXPECT_FALSE(takes(plain, [&](auto& args, auto&) {
-    spread = args.inputs.weights[0];
-    spread.strides[0] = 2;
-    args.inputs.weights = {&spread, 1};
-  }));
   // A state of another type would overwrite its neighbours before they are read.
   const Tensor wide(device(), DType::kFloat32, {1, 3, 16});
   EXPECT_FALSE(takes(plain, [&](auto& args, auto&) {

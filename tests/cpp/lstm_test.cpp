@@ -1,11 +1,14 @@
 #include <hotlayers/lstm.h>
 
 #include <cmath>
+#include <iterator>
 #include <numeric>
 
 #include "harness.h"
 #include "lstm_harness.h"
 #include "ops/lstm/dropout.h"
+#include "ops/lstm/packing.h"
+#include "ops/lstm/row_products.h"
 
 namespace hotlayers::testing {
 namespace {
@@ -54,7 +57,7 @@ class Lstm : public OnBackends {
   }
 
   /// Runs every plan that the rules choose among.
-  void check_every_plan(const LstmCase& each, DType dtype, bool allow_tf32) {
+  void check_every_plan(const LstmCase& each, DType dtype, bool allow_tf32, bool gathers = false) {
     if constexpr (kHasCuda) {
       const LstmResults expected = exact(each);
       const LstmCall call(each, device(), dtype);
@@ -66,6 +69,7 @@ class Lstm : public OnBackends {
         EXPECT_FALSE(plans.empty());
         for (Config config : plans) {
           config.window = each.steps / 3 + 1;
+          config.gathers = gathers && config.overlap == 1;
           SCOPED_TRACE(
               concat(dtype, pass == Pass::kForward ? ", forward, " : ", backward, ", config));
           LstmChoices choices{Config{}, Config{}, allow_tf32};
@@ -155,6 +159,68 @@ TEST_P(Lstm, SkippingThePaddingChangesNoResult) {
     const DType dtype = kFloatTypes.at(trial % kFloatTypes.size());
     SCOPED_TRACE(concat("trial ", trial));
     expect_close(run(each, dtype), expected, 4 * tolerance(dtype));
+  }
+}
+
+TEST_P(Lstm, GatheringTheRealRowsChangesNoResult) {
+  for (int trial = 0; trial < 64; ++trial) {
+    LstmCase each = random_case(trial < 48 ? CellKind::kLstm : CellKind::kGru);
+    // This many rows take several tiles.
+    if (trial % 7 == 0) each = LstmCase(each.config, 5, 150, random_, each.cell);
+    std::ranges::shuffle(each.lengths, random_);
+    if (trial % 11 < 2) each.lengths.assign(each.batch, trial % 11 * each.steps);
+    each.dropout = trial % 5 == 0 ? 0.25 : 0;
+    const LstmResults expected = exact(each);
+    each.spoil_padding();
+    const DType dtype = kFloatTypes.at(trial % kFloatTypes.size());
+    // Each pass chooses for itself, so either reserve must serve either backward pass.
+    const bool folds = each.config.projection_size > 0 && trial / 4 % 2 == 0;
+    const LstmChoices choices{Config{.folds = folds, .gathers = trial % 3 != 1},
+                              Config{.folds = folds, .gathers = trial % 3 != 2}};
+    SCOPED_TRACE(concat("trial ", trial));
+    expect_close(run(each, dtype, choices), expected, 4 * tolerance(dtype));
+  }
+}
+
+TEST_P(Lstm, GatheredProductsTouchNoPadding) {
+  LstmCase each({8, 8}, 3, 3, random_);
+  each.lengths = {1, 3, 0};
+  const LstmCall call(each, device(), DType::kFloat32);
+  const auto problem =
+      lstm_detail::Problem::of(Check("test", context()), call.forward.inputs, each.cell);
+  const Context roomy = context(1 << 24);
+  Arena arena(roomy.workspace);
+  const lstm_detail::RowProducts products(arena, roomy, problem, Pass::kForward, true);
+  products.list_real_rows(roomy, pack_lengths(roomy, problem, call.forward.inputs.lengths,
+                                              take_lengths(arena, problem), true));
+  products.multiply(roomy, {call.view("input").data, 9, 8}, {call.view("weights").data, 8, 8},
+                    {call.view("output").data, 9, 8});
+  const Values output = call.read("output");
+  for (size_t row = 0; row < 9; ++row) {
+    EXPECT_EQ(std::isnan(output[row * 8]), row != 0 && row % 3 != 1) << row;
+  }
+}
+
+TEST_P(Lstm, EveryPlanThatGathersLeavesNoBitOfTheReserveToChance) {
+  LstmCase each({8, 44, 1, kBoth}, 7, 5, random_);
+  each.lengths = {0, 0, 1, 4, 2};
+  std::vector<Config> configs{{}};
+  if constexpr (kHasCuda) {
+    if (device().is_cuda()) {
+      const LstmCall call(each, device(), DType::kFloat16);
+      const auto problem =
+          lstm_detail::Problem::of(Check("test", context()), call.forward.inputs, each.cell);
+      std::ranges::copy(candidate_plans(problem, Pass::kForward, {device_facts(device().index)}),
+                        std::back_inserter(configs));
+    }
+  }
+  for (Config config : configs) {
+    config.gathers = true;
+    // The reserve starts as NaN.
+    const LstmCall call(each, device(), DType::kFloat16);
+    call.run([&](size_t bytes) { return context(bytes); }, {config});
+    EXPECT_TRUE(std::ranges::none_of(call.read("reserve"), [](double x) { return std::isnan(x); }))
+        << config;
   }
 }
 
@@ -266,7 +332,8 @@ TEST_P(Lstm, EveryPlanClearsThePaddingPastItsLongestSequence) {
                         LstmCase({8, 44, 2}, 7, 5, random_, CellKind::kGru),
                         LstmCase({8, 44, 1, kBoth, true, 12}, 7, 5, random_)}) {
     each.lengths = {0, 0, 1, 4, 2};
-    check_every_plan(each, DType::kFloat16, false);
+    for (const bool gathers : {false, true})
+      check_every_plan(each, DType::kFloat16, false, gathers);
   }
 }
 
@@ -287,6 +354,11 @@ TEST_P(Lstm, EveryPlanIsRightAtScale) {
   check_every_plan(LstmCase({8, 60, 3}, 20, 19, random_).packed(), DType::kFloat16, false);
   check_every_plan(LstmCase({8, 60, 3, kReverse, true, 20}, 20, 19, random_).packed(),
                    DType::kFloat16, false);
+  check_every_plan({{8, 100, 1, kBoth}, 20, 70, random_}, DType::kFloat16, false, true);
+  for (const int units : {7, 20, 64}) {
+    check_every_plan({{8, units, 1, kBoth}, 20, 5, random_}, DType::kFloat32, true);
+    check_every_plan({{8, 2 * units}, 20, 5, random_, CellKind::kGru}, DType::kBFloat16, false);
+  }
   check_every_plan({{8, 200}, 9, 9, random_}, DType::kBFloat16, false);
   check_every_plan({{8, 200}, 9, 9, random_}, DType::kFloat32, true);
 }

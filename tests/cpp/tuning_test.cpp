@@ -220,17 +220,46 @@ TEST(Tuning, CountsTheBytesOfAStepwiseLoopsCells) {
 
 TEST(Tuning, TakesASingleStepInTilesUnlessCublasRepaysItsLaunches) {
   const auto groups = [](int batch, int units, lstm_detail::StepFactors factors) {
-    const auto config =
-        choose_step(lstm_problem(DType::kFloat16, batch, units, 1), factors, {kH100});
-    return config ? config->groups : -1;
+    return choose_step(lstm_problem(DType::kFloat16, batch, units, 1), factors, {kH100}).groups;
   };
   for (const lstm_detail::StepFactors factors :
-       {lstm_detail::StepFactors{true, true}, {true, false}, {false, false}}) {
+       {lstm_detail::StepFactors{}, {.has_wide_weights = true}, {.are_aligned = false}}) {
     EXPECT_EQ(groups(1, 128, factors), 1);
     EXPECT_GT(groups(512, 128, factors), 0);
-    EXPECT_EQ(groups(4096, 2048, factors), factors.suit_gemm ? 0 : -1);
+    EXPECT_EQ(groups(4096, 2048, factors), 0);
   }
-  EXPECT_GT(groups(16, 4096, {true, false}), 0);
+  EXPECT_GT(groups(4096, 2048, {.suit_gemm = false}), 0);
+}
+
+TEST(Tuning, GathersTheRealRowsOfALargeBatchWhoseLengthsAreOnTheDevice) {
+  using namespace lstm_detail;
+  const auto gathers = [](int batch, int units, bool has_device_lengths = true, int inputs = 512) {
+    Problem problem = lstm_problem(DType::kFloat16, batch, units, 2);
+    problem.steps = 200;
+    problem.inputs = inputs;
+    problem.has_device_lengths = has_device_lengths;
+    return lstm_detail::choose_config(problem, Pass::kBackward, {kH100}).gathers;
+  };
+  EXPECT_TRUE(gathers(256, 512));
+  EXPECT_TRUE(gathers(256, 4096));
+  EXPECT_FALSE(gathers(256, 512, false));
+  EXPECT_FALSE(gathers(2, 64));
+  EXPECT_FALSE(gathers(100'000, 64));
+  EXPECT_FALSE(gathers(256, 512, true, 1 << 20));
+}
+
+TEST(Tuning, KeepsANarrowLayersCellsInTheWarpsOfItsProducts) {
+  using namespace lstm_detail;
+  const auto is_in_warps = [](DType dtype, int units, bool allow_tf32, Pass pass = Pass::kForward) {
+    const Problem problem = lstm_problem(dtype, 32, units, 1);
+    return lstm_detail::choose_config(problem, pass, {kH100, allow_tf32}).scope == Scope::kWarps;
+  };
+  EXPECT_TRUE(is_in_warps(DType::kFloat16, 128, false));
+  EXPECT_FALSE(is_in_warps(DType::kFloat16, 129, false));
+  EXPECT_TRUE(is_in_warps(DType::kFloat32, 64, true));
+  EXPECT_FALSE(is_in_warps(DType::kFloat32, 65, true));
+  EXPECT_FALSE(is_in_warps(DType::kFloat32, 64, false));
+  EXPECT_FALSE(is_in_warps(DType::kFloat16, 64, false, Pass::kBackward));
 }
 
 TEST(Tuning, OverlapsLayersThatRunOneWayAndLeaveRoom) {

@@ -70,6 +70,24 @@ def test_a_quarter_of_padding_takes_no_room_in_the_reserve(device):
     assert full - short == 10 * 5 * 16 * 4  # Each step has four gates and a state.
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_code_that_may_size_by_values_keeps_no_padding_in_the_reserve(device, backend):
+    layer, x = nn.LSTM(8, 16).to(device), torch.randn(10, 4, 8, device=device, requires_grad=True)
+    inputs, kept = [x, *layer.parameters()], []
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend=backend, fullgraph=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        for lengths in torch.tensor([[10, 10, 10, 10], [10, 7, 10, 10], [0, 0, 0, 0]]):
+            kept.append(saved_bytes(lambda lengths=lengths: compiled(x, lengths=lengths)))
+            actual, expected = (
+                with_gradients(each(x, lengths=lengths)[:1], inputs) for each in (compiled, layer)
+            )
+            assert_all_close(actual, expected, TOLERANCE[torch.float32])
+        with pytest.raises(ValueError, match=r"lengths\[1\] is -99"):
+            compiled(x, lengths=torch.tensor([1, -99, 1, 1]))
+    assert [(kept[0] - each) / (5 * 16 * 4) for each in kept] == [0, 3, 40]
+
+
 @pytest.fixture
 def packs_any_padding(monkeypatch):
     monkeypatch.setattr("hotlayers._ops.packed_batch._LEAST_PADDING", {"cpu": 0, "cuda": 0})
@@ -200,6 +218,26 @@ def test_a_graph_does_not_read_lengths_back(monkeypatch):
     lengths.copy_(torch.tensor([2, 5, 1]))
     graph.replay()
     assert_all_close([output], [layer(x, lengths=lengths)[0]], TOLERANCE[torch.float32])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(("kind", "options"), [(nn.GRU, {}), (nn.LSTM, {"proj_size": 100})])
+def test_each_replay_of_a_large_batch_follows_its_own_lengths(kind, options, dtype):
+    layer = kind(300, 256, 2, bidirectional=True, **options).to("cuda", dtype)
+    x = torch.randn(24, 700, 300, device="cuda", dtype=dtype, requires_grad=True)
+    lengths, weights = torch.full((700,), 24, device="cuda"), list(layer.parameters())
+
+    def step(lengths):
+        output, _ = layer(x, lengths=lengths)
+        return output.detach(), *torch.autograd.grad(output.sin().sum(), [x, *weights])
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        actual = step(lengths)
+    for least, most in [(24, 24), (0, 24), (0, 2)]:
+        lengths.random_(least, most + 1)
+        graph.replay()
+        assert_all_close(actual, step(lengths.cpu()), TOLERANCE[dtype])
 
 
 @pytest.mark.gpu

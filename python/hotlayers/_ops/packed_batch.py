@@ -27,9 +27,9 @@ def real_steps(lengths: Tensor, steps: int) -> Tensor:
     return torch.arange(steps, device=lengths.device)[:, None] < lengths
 
 
-def repays_packing(real_rows: Any, rows: int) -> Any:
+def repays_packing(real_rows: Any, steps: int, batch: int) -> Any:
     """Whether the operator packs a batch with lengths on the host, as SortedBatch decides."""
-    return 4 * real_rows <= 3 * rows
+    return (4 * real_rows <= 3 * steps * batch) & (steps > 1)
 
 
 def lengths_on_host(input: Tensor, lengths: Tensor, cells_per_row: int, training: bool) -> Tensor:
@@ -47,7 +47,7 @@ def count_packed_rows(lengths: Tensor, input: Tensor) -> int:
     steps, batch, _ = input.shape
     listed = lengths.tolist() if lengths.is_cpu and _are_integers(lengths, batch) else []
     rows = sum(listed)
-    if rows <= 0 or not repays_packing(rows, steps * batch):
+    if rows <= 0 or not repays_packing(rows, steps, batch):
         return 0
     return rows if min(listed) >= 0 and max(listed) <= steps else 0
 

@@ -38,8 +38,8 @@ class Sizes(NamedTuple):
     layers: int
     directions: int
     bias: int
-    real_rows: int = 0
-    """If given, the sum of lengths that lie on the host. The reserve then has no other rows."""
+    tight: int = 0
+    """Whether the reserve has no rows for padding. That needs lengths on the host."""
 
 
 def recur(
@@ -60,7 +60,9 @@ def recur(
         if training and (rows := count_packed_rows(lengths, input)):
             if is_mostly_padding(input, rows, cells_per_row):
                 return _recur_packed(kind, input, weights, state, lengths, sizes, dropout)
-            sizes = sizes._replace(real_rows=rows)
+            sizes = sizes._replace(tight=1)
+    elif lengths is not None and lengths.is_cpu and input.dim() == 3 and training:
+        sizes = sizes._replace(tight=int(_may_size_by_values()))
 
     # Drawn on the device, so that each replay of a CUDA graph has a new mask.
     seed = torch.randint(2**62, (2,), device=input.device) if dropout > 0 else None
@@ -88,6 +90,11 @@ def _may_read_values(tensors: Sequence[Tensor | None]) -> bool:
     if torch.compiler.is_compiling() or is_transformed(tensors):
         return False
     return torch._C._get_tracing_state() is None and torch._C._len_torch_dispatch_stack() == 0
+
+
+def _may_size_by_values() -> bool:
+    """Without that setting, a size that depends on the lengths would break the graph."""
+    return torch.compiler.is_compiling() and torch._dynamo.config.capture_dynamic_output_shape_ops
 
 
 def _recur_packed(
@@ -146,7 +153,7 @@ def _forward_shapes(kind: Kind, input: Tensor, *arguments: Any) -> tuple[Tensor,
     sizes, rows = Sizes(*listed), input.shape[:-1]
     batch = lengths.shape[0] if input.dim() == 2 else rows[1]
     outputs, states = sizes.projection or sizes.hidden, sizes.layers * sizes.directions
-    kept = (sizes.real_rows,) if sizes.real_rows else rows
+    kept = (torch.library.get_ctx().new_dynamic_size(),) if sizes.tight else rows
     return (
         input.new_empty(*rows, sizes.directions * outputs),
         input.new_empty(states, batch, outputs),

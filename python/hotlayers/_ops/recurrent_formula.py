@@ -125,7 +125,7 @@ def _row_numbers(values: Tensor, lengths: Tensor | None, layer: int, is_packed: 
     is_real = real_steps(longest_first, steps).flatten()
     rows = is_real.sum()
     packed = (is_real.cumsum(0) - 1 + layer * rows).view(steps, batch)[:, order.argsort()]
-    packs = repays_packing(rows, steps * batch) | is_packed
+    packs = repays_packing(rows, steps, batch) | is_packed
     return torch.where(packs.to(device), packed.to(device), padded)
 
 

@@ -5,7 +5,6 @@
 #include <utility>
 #include <vector>
 
-#include "core/gemm.h"
 #include "gpu/runtime.h"
 #include "ops/lstm/correlation.h"
 #include "ops/lstm/dropout.h"
@@ -74,18 +73,22 @@ struct WeightProducts {
 };
 
 /// The most that any window of any layer needs.
-int64_t partial_bytes(const Problem& problem, int window) {
-  int64_t sums = 0;
+size_t partial_bytes(const Context& context, const Problem& problem, const TimeLoop& loop) {
+  size_t bytes = 0;
+  const auto allow_for = [&](const Correlation& product) {
+    bytes = std::max(bytes, loop.products().partial_bytes(context, product));
+  };
   for (int first = 0, end = 0; first < problem.steps; first = end) {
-    end += std::min(window, problem.steps - first);
+    end += std::min(loop.window(), problem.steps - first);
     for (const int layer : {0, problem.layers - 1}) {
       const WeightProducts products(problem, layer,
                                     problem.rows_before(end) - problem.rows_before(first));
-      sums = std::max({sums, products.recurrent.partial_sums(), products.input.partial_sums(),
-                       problem.projects ? products.projection.partial_sums() : 0});
+      allow_for(products.recurrent);
+      allow_for(products.input);
+      if (problem.projects) allow_for(products.projection);
     }
   }
-  return sums * size_of(accumulator_type(problem.dtype));
+  return bytes;
 }
 
 /// What a layer in flight has of its own. Its rows are those of one window, so layers that overlap
@@ -108,12 +111,11 @@ class Backward {
         hidden_grad_(arena, problem, problem.outputs),
         cell_grad_(arena, problem, problem.units),
         loop_(arena, context, problem, Pass::kBackward, forced),
-        gemm_workspace_(take_gemm_workspace(arena, context, 0, 0)),
         widest_(std::max(problem.widest_inputs(),
                          problem.directions * PreviousOutputs::width(problem))),
         operands_(take(arena, problem.rows() * widest_, problem.dtype)) {
     const bool has_weight_grads = !args.weight_grads.empty() && problem.rows() > 0;
-    const int64_t partials = has_weight_grads ? partial_bytes(problem, loop_.window()) : 0;
+    const size_t partials = has_weight_grads ? partial_bytes(context, problem, loop_) : 0;
     const int64_t rows =
         problem.directions * problem.rows_before(std::min(loop_.window(), problem.steps));
     const int64_t projected_rows = problem.projects ? rows : 0;
@@ -126,14 +128,17 @@ class Backward {
                         take(arena, projected_rows * problem.padded_units(), problem.dtype),
                         take(arena, projected_rows * problem.padded_outputs(), problem.dtype)});
     }
-    partials_ = is_alone ? slots_[0].weights.recurrent : arena.take(partials);
+    partials_ = is_alone ? std::span(static_cast<std::byte*>(slots_[0].weights.recurrent), partials)
+                         : arena.take_span(partials);
     if (problem.skips_padding) {
       outputs_ = take(arena, problem.rows() * problem.padded_inputs(1), problem.dtype);
     }
   }
 
   void run(std::span<const Weights> weights, std::span<const Weights> weight_grads) const {
-    const Lengths lengths = pack_lengths(context_, problem_, args_.inputs.lengths, lengths_);
+    const Lengths lengths =
+        pack_lengths(context_, problem_, args_.inputs.lengths, lengths_, gathers());
+    loop_.products().list_real_rows(context_, lengths);
     Transfers in = transfers_in(lengths);
     for (int top = problem_.layers - 1; top >= 0; top -= loop_.config().overlap) {
       Wave stack;
@@ -155,6 +160,12 @@ class Backward {
  private:
   Reserved kept(int index) const { return Reserved::of(problem_, args_.reserve, index); }
   bool is_last(int index) const { return index == problem_.layers - 1; }
+  bool gathers() const { return loop_.products().gathers(); }
+
+  /// A product that gathers would leave no zeros in its padding, which a transfer does.
+  bool multiplies_into(const TensorView& input_grad) const {
+    return suits_gemm(problem_, input_grad) && !gathers();
+  }
 
   void* operands_of(const Recurrence& window) const {
     return advance(operands_, int64_t{window.lengths.skipped_rows} * widest_, problem_.dtype);
@@ -180,7 +191,7 @@ class Backward {
 
   Transfers transfers_out(const Lengths& lengths) const {
     Transfers out(Transfers::Way::kOut);
-    if (args_.input_grad && !suits_gemm(problem_, *args_.input_grad)) {
+    if (args_.input_grad && !multiplies_into(*args_.input_grad)) {
       out.add(with_operands(*args_.input_grad, lengths, 1));
     }
     if (args_.initial_hidden_grad)
@@ -241,7 +252,7 @@ class Backward {
              PreviousOutputs{layer, outputs_of(index), initial_hidden_.of_layer(index),
                              window.lengths.skipped_rows, window.rows(), operands_of(window)});
     const auto find = [&](const Correlation& product, void* left, void* right, void* result) {
-      product.run(context_, left, right, result, partials_, gemm_workspace_);
+      loop_.products().correlate(context_, product, left, right, result, partials_);
     };
     const WeightProducts products(problem_, index, window.rows(), accumulate);
     const PackedWeightGrads& grads = slots_[window.slot].weight_grads;
@@ -251,7 +262,7 @@ class Backward {
     find(products.projection, window.projected_grads, window.unprojected, grads.projection);
   }
 
-  /// What a window of the layer read, with zeros past each length.
+  /// What a window of the layer read, with zeros in any padding that a product will read.
   void* input_of(int index, const Recurrence& window) const {
     const LstmInputs& inputs = args_.inputs;
     const DType dtype = problem_.dtype;
@@ -265,9 +276,8 @@ class Backward {
       return copy;
     }
     const ConstTensorView input = window.part_of(inputs.input);
-    if ((lengths.of_sequences == nullptr || problem_.is_packed) && suits_gemm(problem_, input)) {
-      return const_cast<void*>(input.data);
-    }
+    const bool reads_padding = lengths.of_sequences != nullptr && !problem_.is_packed && !gathers();
+    if (!reads_padding && suits_gemm(problem_, input)) return const_cast<void*>(input.data);
     Transfers in(Transfers::Way::kIn);
     in.add(rows_transfer(input, copy, lengths));
     for_each(context_, dtype, in);
@@ -280,15 +290,12 @@ class Backward {
     GemmOperand result{operands_of(window), window.rows(), width, index == 0 ? widest_ : width};
     if (index == 0) {
       if (!args_.input_grad) return;
-      if (suits_gemm(problem_, *args_.input_grad)) {
+      if (multiplies_into(*args_.input_grad)) {
         result = {const_cast<void*>(window.part_of(*args_.input_grad).data), window.rows(), width};
       }
     }
-    plan_gemm(context_, {.dtype = problem_.dtype,
-                         .a = {window.gate_grads, window.rows(), gates},
-                         .b = {slots_[window.slot].weights.input, gates, width},
-                         .c = result,
-                         .workspace = gemm_workspace_})();
+    loop_.products().multiply(context_, {window.gate_grads, window.rows(), gates},
+                              {slots_[window.slot].weights.input, gates, width}, result);
     if (index == 0 || args_.inputs.dropout == 0) return;
     for_each(context_, problem_.dtype,
              Dropout(problem_, args_.inputs, index - 1, result.data, result.data).of(window));
@@ -300,13 +307,12 @@ class Backward {
   int32_t* lengths_;
   PackedStates initial_hidden_, hidden_grad_, cell_grad_;
   TimeLoop loop_;
-  std::span<std::byte> gemm_workspace_;
   /// Each window has `widest_` elements for each of its rows. They hold in turn a layer's output
   /// gradient, its previous outputs, its input, and its input gradient.
   int widest_;
   void* operands_;
   std::vector<Slot> slots_;
-  void* partials_;
+  std::span<std::byte> partials_;
   /// The last layer's, packed, if padding is skipped.
   void* outputs_ = nullptr;
 };

@@ -5,6 +5,7 @@
 #include "gpu/async_copy.cuh"
 #include "gpu/mma.cuh"
 #include "ops/lstm/cell.h"
+#include "ops/lstm/numerics.cuh"
 #include "ops/lstm/team.cuh"
 
 // One thread's cells in a persistent kernel, for each pass: `kWidth` neighbouring units of one
@@ -13,23 +14,6 @@
 // padding that no turn visits.
 
 namespace hotlayers::lstm_detail {
-
-template <class Math>
-struct PersistentNumerics {
-  using Element = typename Math::Element;
-  using Real = float;
-
-  HOTLAYERS_HOST_DEVICE static float tanh(float x) {
-#ifdef __CUDA_ARCH__
-    // Its error is below the rounding of 16-bit and TF32 operands.
-    if constexpr (!std::is_same_v<Math, gpu::Float32Math>) {
-      asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-      return x;
-    }
-#endif
-    return tanhf(x);
-  }
-};
 
 /// A step of a sequence.
 struct Place {
@@ -45,33 +29,6 @@ struct Place {
   __device__ bool has_row() const { return position >= 0; }
   __device__ bool is_active() const { return step < length; }
   __device__ bool is_last() const { return step == length - 1; }
-};
-
-/// Places use a packed batch's positions as they are listed, which count from before the window.
-__device__ inline int origin_of(const Recurrence& layer) {
-  return layer.is_packed ? -layer.lengths.skipped_rows : 0;
-}
-
-/// A thread's elements in a buffer of [rows][D][units], which may be absent.
-template <class Element>
-class InRows {
- public:
-  __device__ InRows(const Recurrence& layer, void* buffer, int direction, int unit)
-      : first_(pinned(static_cast<Element*>(buffer) +
-                      layer.in_rows(origin_of(layer), 0, direction, layer.padded_units(), unit))),
-        row_bytes_(pinned<uint32_t>(
-            buffer == nullptr ? 0 : layer.directions * layer.padded_units() * sizeof(Element))) {}
-
-  __device__ bool exists() const { return row_bytes_ != 0; }
-  /// Unsigned factors make this one instruction.
-  __device__ Element* operator[](uint32_t row) const {
-    auto* first = reinterpret_cast<std::byte*>(first_);
-    return in_global(reinterpret_cast<Element*>(first + uint64_t{row} * row_bytes_));
-  }
-
- private:
-  Element* first_;
-  uint32_t row_bytes_;
 };
 
 /// A lone warp runs a turn's instructions one after another, and in a narrow layer those set the
@@ -191,7 +148,7 @@ class ForwardCells : public CellsBase<typename Math::Element, kWidth> {
   }
 
   __device__ void fetch(const Place& place) {
-    if (!place.has_row()) return;
+    if (!place.is_active()) return;
     gpu::prefetch_l2(gates_[row_of(Base::ahead(place))]);
     inputs_.load(gates_[row_of(place)]);
   }
@@ -245,7 +202,9 @@ class ForwardCells : public CellsBase<typename Math::Element, kWidth> {
     for (int i = 0; i < kWidth; ++i, output += this->unit_stride_) {
       if (this->has_output(i)) *output = zeros[i];
     }
-    if (cells_.exists()) zeros.store(cells_[row_of(place)]);
+    if (!cells_.exists()) return;
+    zeros.store(cells_[row_of(place)]);
+    Each<Gates<T>>{}.store(gates_[row_of(place)]);
   }
 
  private:
@@ -281,7 +240,7 @@ class BackwardCells : public CellsBase<typename Math::Element, kWidth> {
   __device__ Message start(const Place&, State&) const { return {}; }
 
   __device__ void fetch(const Place& place) {
-    if (!place.has_row()) return;
+    if (!place.is_active()) return;
     const Place later = Base::ahead(place);
     gpu::prefetch_l2(gates_[row_of(later)]);
     gpu::prefetch_l2(cells_[row_of(later)]);

@@ -18,9 +18,9 @@ GemmOperand projection_of(const Recurrence& layer) {
 
 }  // namespace
 
-FoldedProjection::FoldedProjection(Arena& arena, const Context& context, const Problem& problem,
-                                   Pass pass, int overlap)
-    : pass_(pass), gemm_workspace_(take_gemm_workspace(arena, context, 0, 0)) {
+FoldedProjection::FoldedProjection(Arena& arena, const RowProducts& products,
+                                   const Problem& problem, Pass pass, int overlap)
+    : products_(products), pass_(pass) {
   const DType wide = accumulator_type(problem.dtype);
   const int64_t units = problem.padded_units();
   const int64_t states = int64_t{problem.directions} * problem.batch;
@@ -30,8 +30,7 @@ FoldedProjection::FoldedProjection(Arena& arena, const Context& context, const P
         take(arena, units * problem.directions * problem.padded_gates(), problem.dtype);
     hidden_states_.at(slot) = take(arena, states * units, wide);
   }
-  projected_ =
-      take(arena, rows * problem.padded_outputs(), pass == Pass::kForward ? problem.dtype : wide);
+  projected_ = take(arena, rows * problem.padded_outputs(), problem.dtype);
   if (pass == Pass::kBackward) return;
   unprojected_ = take(arena, rows * units, problem.dtype);
   initial_ = take(arena, states * problem.padded_outputs(), problem.dtype);
@@ -92,20 +91,21 @@ void FoldedProjection::begin_backward(const Context& context, const Recurrence& 
   const GemmOperand unprojection{layer.projection, units, outputs};
   // Until the loop has ended, `unprojected` holds the gradient of the plain layer's outputs.
   for_each(context, layer.dtype, CollectOutputGrads{{layer, layer.projected_grads}});
-  multiply(context, layer, by_direction(layer, layer.projected_grads, outputs),
-           unprojection.transposed(), by_direction(layer, layer.unprojected, units));
+  products_.multiply(context, by_direction(layer, layer.projected_grads, outputs),
+                     unprojection.transposed(), by_direction(layer, layer.unprojected, units),
+                     layer.directions);
 }
 
 void FoldedProjection::finish(const Context& context, const Recurrence& layer) const {
   const GemmOperand projected = by_direction(layer, projected_, layer.padded_outputs());
   if (pass_ == Pass::kForward) {
-    multiply(context, layer, by_direction(layer, unprojected_of(layer), layer.padded_units()),
-             projection_of(layer).transposed(), projected);
+    products_.multiply(context, by_direction(layer, unprojected_of(layer), layer.padded_units()),
+                       projection_of(layer).transposed(), projected, layer.directions);
     return for_each(context, layer.dtype, EmitProjected{{layer, projected_}});
   }
   const GemmOperand recurrent{layer.weights, layer.padded_outputs(), layer.padded_gates()};
-  multiply(context, layer, by_direction(layer, layer.gate_grads, layer.padded_gates()),
-           recurrent.transposed(), projected, Result::kWide);
+  products_.multiply(context, by_direction(layer, layer.gate_grads, layer.padded_gates()),
+                     recurrent.transposed(), projected, layer.directions);
   for_each(context, layer.dtype, PassGradsBack{{layer, projected_}});
   for_each(context, layer.dtype, RecomputeUnprojected{layer});
 }
@@ -119,7 +119,7 @@ void FoldedProjection::multiply(const Context& context, const Recurrence& layer,
                       .c = c,
                       .batch = layer.directions,
                       .wide_result = result == Result::kWide,
-                      .workspace = gemm_workspace_})();
+                      .workspace = products_.gemm_workspace()})();
 }
 
 }  // namespace hotlayers::lstm_detail

@@ -3,11 +3,10 @@
 #include <hotlayers/context.h>
 
 #include <array>
-#include <span>
 
-#include "core/gemm.h"
 #include "core/workspace.h"
 #include "ops/lstm/recurrence.h"
+#include "ops/lstm/row_products.h"
 
 namespace hotlayers::lstm_detail {
 
@@ -19,7 +18,7 @@ namespace hotlayers::lstm_detail {
 class FoldedProjection {
  public:
   /// For up to `overlap` layers in flight.
-  FoldedProjection(Arena& arena, const Context& context, const Problem& problem, Pass pass,
+  FoldedProjection(Arena& arena, const RowProducts& products, const Problem& problem, Pass pass,
                    int overlap);
 
   /// Makes the plain layer's weights, for all the windows of `layer`.
@@ -36,19 +35,19 @@ class FoldedProjection {
   void begin_backward(const Context& context, const Recurrence& layer) const;
   /// The plain layer's outputs, or their gradient.
   void* unprojected_of(const Recurrence& layer) const;
-  /// c = a b, for each direction.
+  /// c = a b for each direction, of weights or states.
   void multiply(const Context& context, const Recurrence& layer, const GemmOperand& a,
                 const GemmOperand& b, const GemmOperand& c, Result result = Result::kNarrow) const;
 
+  RowProducts products_;
   Pass pass_;
   /// Each plain layer's recurrent weights, and its wide hidden states.
   std::array<void*, kMaxOverlap> weights_{}, hidden_states_{};
-  /// [rows][D][outputs]: the outputs, or the wide gradients that each step passes back.
+  /// [rows][D][outputs]: the outputs, or the gradients that each step passes back.
   void* projected_;
   /// For the forward pass: the plain layer's outputs, the initial state in the input's type, and
   /// its wide share of the gates.
   void *unprojected_ = nullptr, *initial_ = nullptr, *initial_sums_ = nullptr;
-  std::span<std::byte> gemm_workspace_;
 };
 
 }  // namespace hotlayers::lstm_detail

@@ -98,7 +98,7 @@ struct CollectOutputGrads : OnProjectedRows {
   }
 };
 
-/// The wide `rows` hold the gradient of the hidden state that each step started from. It completes
+/// The `rows` hold the gradient of the hidden state that each step started from. It completes
 /// that of the step before, or is the initial state's.
 struct PassGradsBack : OnProjectedRows {
   template <class Numerics>
@@ -107,7 +107,7 @@ struct PassGradsBack : OnProjectedRows {
     using Real = typename Numerics::Real;
     const RowVector row(layer, layer.padded_outputs(), index);
     if (!row.has_step(0)) return;
-    const auto& carried = AlignedVector<Real>::at(rows, index * kVectorWidth);
+    const auto carried = AlignedVector<T>::at(rows, index * kVectorWidth).template as<Real>();
     if (!row.has_step(-1)) {
       state_of<Real>(row) = carried;
       return;

@@ -29,6 +29,9 @@ void for_each_cuda(const Context& context, DType dtype, const Work& work) {
 template void for_each_cuda(const Context&, DType, const Transfers&);
 template void for_each_cuda(const Context&, DType, const WriteIntegers&);
 template void for_each_cuda(const Context&, DType, const ClampLengths&);
+template void for_each_cuda(const Context&, DType, const SortSequences&);
+template void for_each_cuda(const Context&, DType, const CountRealRows&);
+template void for_each_cuda(const Context&, DType, const ListRealRows&);
 template void for_each_cuda(const Context&, DType, const Dropout&);
 template void for_each_cuda(const Context&, DType, const PreviousOutputs&);
 template void for_each_cuda(const Context&, DType, const AddParts&);

@@ -4,7 +4,6 @@
 #include <utility>
 #include <vector>
 
-#include "core/gemm.h"
 #include "gpu/runtime.h"
 #include "ops/lstm/dropout.h"
 #include "ops/lstm/for_each.h"
@@ -46,8 +45,7 @@ class Forward {
         lengths_(take_lengths(arena, problem)),
         hidden_(arena, problem, problem.outputs),
         cell_(arena, problem, problem.units),
-        loop_memory_(arena.take_span(TimeLoop::most_forward_bytes(context, problem, forced))),
-        gemm_workspace_(take_gemm_workspace(arena, context, 0, 0)) {
+        loop_memory_(arena.take_span(TimeLoop::most_forward_bytes(context, problem, forced))) {
     while (std::ssize(weights_) < most_overlap(problem)) {
       weights_.emplace_back(arena, problem, Pass::kForward);
     }
@@ -64,7 +62,10 @@ class Forward {
     Arena arena(loop_memory_);
     const TimeLoop loop(arena, context_, problem_, Pass::kForward, forced_);
     const LstmInputs& inputs = args_.inputs;
-    const Lengths lengths = pack_lengths(context_, problem_, inputs.lengths, lengths_);
+    const RowProducts& products = loop.products();
+    const Lengths lengths =
+        pack_lengths(context_, problem_, inputs.lengths, lengths_, products.gathers());
+    products.list_real_rows(context_, lengths);
     Transfers in(Transfers::Way::kIn);
     in.add(hidden_.transfer(inputs.initial_hidden, lengths));
     in.add(cell_.transfer(problem_.is_gru ? inputs.initial_hidden : inputs.initial_cell, lengths));
@@ -80,9 +81,9 @@ class Forward {
         stack.add(recurrence_of(first + slot, slot, lengths));
       }
       if (problem_.rows() == 0) continue;
-      multiply_input(first, stack.layers[0]);
+      multiply_input(products, first, stack.layers[0]);
       loop.run(context_, stack, [&](const Recurrence& window) {
-        if (window.slot > 0) multiply_input(first + window.slot, window);
+        if (window.slot > 0) multiply_input(products, first + window.slot, window);
       });
     }
 
@@ -112,7 +113,7 @@ class Forward {
   }
 
   /// Gives the gates of a window of layer `index` their input's share.
-  void multiply_input(int index, const Recurrence& window) const {
+  void multiply_input(const RowProducts& products, int index, const Recurrence& window) const {
     const DType dtype = problem_.dtype;
     const int width = problem_.padded_inputs(index);
     const int gates = problem_.directions * problem_.padded_gates();
@@ -123,11 +124,9 @@ class Forward {
       for_each(context_, dtype,
                Dropout(problem_, args_.inputs, index - 1, outputs, input).of(window));
     }
-    plan_gemm(context_, {.dtype = dtype,
-                         .a = {input, window.rows(), width},
-                         .b = GemmOperand{weights_[window.slot].input, gates, width}.transposed(),
-                         .c = {window.gates, window.rows(), gates},
-                         .workspace = gemm_workspace_})();
+    products.multiply(context_, {input, window.rows(), width},
+                      GemmOperand{weights_[window.slot].input, gates, width}.transposed(),
+                      {window.gates, window.rows(), gates});
   }
 
   const void* first_input() const {
@@ -159,7 +158,7 @@ class Forward {
   PackedStates hidden_, cell_;
   /// For each layer in flight.
   std::vector<PackedWeights> weights_;
-  std::span<std::byte> loop_memory_, gemm_workspace_;
+  std::span<std::byte> loop_memory_;
   /// Each layer's input and gates in turn: a row is spent before the next layer's is written.
   void* inputs_;
   void* gates_;

@@ -20,13 +20,13 @@ Transfer stacked(const Problem& problem, Buffer stack, int index, Transfer trans
   return transfer;
 }
 
-/// The rows of weight_ih and bias_ih. See GruCell for the sums that a GRU's weights leave out.
+/// The rows of weight_ih and bias_ih.
 Axis input_gates(const Problem& problem, int64_t stride) {
-  return Axis::gates(problem.units, stride, problem.is_gru ? 3 : kGates);
+  return Axis::gates(problem.units, stride, input_gap(problem.cell()));
 }
 
 Axis recurrent_gates(const Problem& problem, int64_t stride) {
-  return Axis::gates(problem.units, stride, problem.is_gru ? 2 : kGates);
+  return Axis::gates(problem.units, stride, recurrent_gap(problem.cell()));
 }
 
 using GateAxis = Axis (*)(const Problem&, int64_t);
@@ -71,12 +71,6 @@ int64_t projection_size(const Problem& problem) {
   return int64_t{problem.directions} * problem.padded_outputs() * problem.padded_units();
 }
 
-/// The lengths, then a packed batch's first rows, then the ranks.
-int64_t count_integers(const Problem& problem) {
-  return int64_t{problem.batch} * (problem.skips_padding ? 2 : 1) +
-         (problem.is_packed ? problem.steps : 0);
-}
-
 void send_integers(const Context& context, std::span<const int32_t> values, int32_t* to) {
   for (int64_t first = 0; first < std::ssize(values); first += WriteIntegers::kMost) {
     const int64_t size = std::min<int64_t>(WriteIntegers::kMost, std::ssize(values) - first);
@@ -86,24 +80,8 @@ void send_integers(const Context& context, std::span<const int32_t> values, int3
   }
 }
 
-}  // namespace
-
-void* take(Arena& arena, int64_t elements, DType dtype) {
-  return arena.take(elements * size_of(dtype));
-}
-
-int32_t* take_lengths(Arena& arena, const Problem& problem) {
-  return arena.take<int32_t>(count_integers(problem));
-}
-
-Lengths pack_lengths(const Context& context, const Problem& problem,
-                     const std::optional<ConstTensorView>& lengths, int32_t* buffer) {
-  if (!lengths) return {};
-  const Integers given = problem.is_packed ? problem.packed_lengths : Integers(*lengths);
-  if (lengths->device.is_cuda()) {
-    for_each(context, problem.dtype, ClampLengths{buffer, problem.batch, given, problem.steps});
-    return {buffer};
-  }
+Lengths send_lengths(const Context& context, const Problem& problem, Integers given,
+                     int32_t* buffer) {
   std::vector<int32_t> values;
   const auto append = [&](int count, auto value_at) {
     const int32_t* first = buffer + values.size();
@@ -121,6 +99,33 @@ Lengths pack_lengths(const Context& context, const Problem& problem,
   }
   send_integers(context, values, buffer);
   return sent;
+}
+
+}  // namespace
+
+void* take(Arena& arena, int64_t elements, DType dtype) {
+  return arena.take(elements * size_of(dtype));
+}
+
+int32_t* take_lengths(Arena& arena, const Problem& problem) {
+  // The lengths, then a packed batch's first rows, then the ranks or the order.
+  return arena.take<int32_t>(int64_t{2} * problem.batch + (problem.is_packed ? problem.steps : 0));
+}
+
+Lengths pack_lengths(const Context& context, const Problem& problem,
+                     const std::optional<ConstTensorView>& lengths, int32_t* buffer, bool sorts) {
+  if (!lengths) return {};
+  const Integers given = problem.is_packed ? problem.packed_lengths : Integers(*lengths);
+  Lengths packed{buffer};
+  if (lengths->device.is_cuda()) {
+    for_each(context, problem.dtype, ClampLengths{buffer, problem.batch, given, problem.steps});
+  } else {
+    packed = send_lengths(context, problem, given, buffer);
+  }
+  if (!sorts) return packed;
+  packed.order = buffer + problem.batch;
+  for_each(context, problem.dtype, SortSequences{buffer + problem.batch, problem.batch, buffer});
+  return packed;
 }
 
 PackedStates::PackedStates(Arena& arena, const Problem& problem, int width)
@@ -172,10 +177,11 @@ Transfer rows_transfer(const ConstTensorView& view, void* buffer, const Lengths&
           .lengths = last == 1 ? Lengths{} : lengths};
 }
 
-PackedWeights::PackedWeights(Arena& arena, const Problem& problem, Pass pass, int64_t later_bytes)
+PackedWeights::PackedWeights(Arena& arena, const Problem& problem, Pass pass, size_t later_bytes)
     : input(take(arena, all_gates(problem) * problem.widest_inputs(), problem.dtype)),
-      recurrent(arena.take(std::max<int64_t>(
-          all_gates(problem) * problem.padded_outputs() * size_of(problem.dtype), later_bytes))),
+      recurrent(arena.take(
+          std::max(all_gates(problem) * problem.padded_outputs() * size_of(problem.dtype),
+                   static_cast<int64_t>(later_bytes)))),
       projection(take(arena, projection_size(problem), problem.dtype)),
       biases(take(arena, pass == Pass::kForward ? 2 * all_gates(problem) : 0,
                   accumulator_type(problem.dtype))) {}

@@ -17,9 +17,10 @@ namespace hotlayers::lstm_detail {
 void* take(Arena& arena, int64_t elements, DType dtype);
 
 int32_t* take_lengths(Arena& arena, const Problem& problem);
-/// Fills such a `buffer`.
+/// Fills such a `buffer`. If it `sorts`, it gives a padded batch an order too.
 Lengths pack_lengths(const Context& context, const Problem& problem,
-                     const std::optional<ConstTensorView>& lengths, int32_t* buffer);
+                     const std::optional<ConstTensorView>& lengths, int32_t* buffer,
+                     bool sorts = false);
 
 /// Wide [L][D][B][padded width].
 class PackedStates {
@@ -55,7 +56,7 @@ struct PackedWeights {
   void* biases;
 
   /// `recurrent` has room for `later_bytes` too, which a caller may write once the loop is done.
-  PackedWeights(Arena& arena, const Problem& problem, Pass pass, int64_t later_bytes = 0);
+  PackedWeights(Arena& arena, const Problem& problem, Pass pass, size_t later_bytes = 0);
   void pack(Transfers& transfers, const Problem& problem, Pass pass, int layer,
             std::span<const Weights> all) const;
 };

@@ -84,17 +84,21 @@ __device__ void run_cell_warp(const Recurrence& layer, const Plan& plan, const S
 
   // Between its turns, what a thread knows of a sequence waits in shared memory.
   auto* states = reinterpret_cast<typename Cells::State*>(shared + plan.states_at) + thread;
-  auto* lengths = reinterpret_cast<int*>(shared + plan.lengths_at) + thread;
+  struct alignas(8) Sequence {
+    int index, length;
+  };
+  auto* sequences = reinterpret_cast<Sequence*>(shared + plan.sequences_at) + thread;
   const auto state_of = [&](int tile) -> auto& { return states[tile * kMaxCellThreads]; };
-  const int first_sequence = column < plan.columns ? share.first_sequence + column : layer.batch;
+  const int first_place = column < plan.columns ? share.first_place + column : layer.batch;
   for (int tile = 0; tile < plan.tiles; ++tile) {
-    lengths[tile * kMaxCellThreads] = cells.length_of(first_sequence + tile * plan.columns);
+    const int index = layer.sequence_at(first_place + tile * plan.columns);
+    sequences[tile * kMaxCellThreads] = {index, cells.length_of(index)};
   }
   const auto place_of = [&](Turn turn) {
     const int done = min(turn.step, share.steps - 1);
-    return cells.place_of(kPass == Pass::kForward ? done : share.steps - 1 - done,
-                          first_sequence + turn.tile * plan.columns,
-                          lengths[turn.tile * kMaxCellThreads]);
+    const Sequence sequence = sequences[turn.tile * kMaxCellThreads];
+    return cells.place_of(kPass == Pass::kForward ? done : share.steps - 1 - done, sequence.index,
+                          sequence.length);
   };
 
   constexpr int kPieceBytes = std::min<int>(sizeof(Message), 16);
@@ -135,14 +139,14 @@ __device__ void run_cell_warp(const Recurrence& layer, const Plan& plan, const S
   }
 
   // A padded batch has rows past the team's last step too, and they must hold zeros.
-  if (layer.is_packed) return;
+  if (layer.is_packed || (kPass == Pass::kBackward && plan.gathers)) return;
 #pragma unroll 1
   for (int tile = 0; tile < plan.tiles; ++tile) {
-    const int sequence = first_sequence + tile * plan.columns;
-    if (lengths[tile * kMaxCellThreads] < 0) return;
+    const Sequence sequence = sequences[tile * kMaxCellThreads];
+    if (sequence.length < 0) return;
 #pragma unroll 1
     for (int step = share.steps; step < layer.steps; ++step) {
-      cells.clear({.sequence = sequence, .position = step});
+      cells.clear({.sequence = sequence.index, .position = step});
     }
   }
 }

@@ -8,6 +8,9 @@ namespace hotlayers::lstm_detail {
 namespace {
 
 int count_resident(const Plan& plan, const DeviceFacts& device) {
+  if (plan.scope == Scope::kWarps) {
+    return device.multiprocessors * (kProductWarps * kWarpUnits / plan.units);
+  }
   if (plan.scope == Scope::kBlock) return plan.blocks == 1 ? device.multiprocessors : 0;
   if (plan.blocks == 1) return 0;
   if (plan.scope == Scope::kGrid) return device.multiprocessors / plan.blocks;
@@ -23,8 +26,9 @@ int count_buffers(const Config& config) {
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, const Config& config) {
-  constexpr std::array kNames{"stepwise", "block", "cluster", "grid"};
+  constexpr std::array kNames{"stepwise", "warps", "block", "cluster", "grid"};
   out << kNames.at(static_cast<size_t>(config.scope)) << (config.folds ? ", folded" : "");
+  if (config.gathers) out << ", gathered";
   if (config.overlap > 1) out << ", " << config.overlap << " layers by " << config.window;
   if (config.scope == Scope::kStepwise) return out;
   return out << ", " << config.units << " units, " << config.tiles << " x " << config.columns;
@@ -60,8 +64,8 @@ Plan::Plan(const Problem& problem, Pass pass, const Config& config, const Target
   vectors_at = 2 * kMaxTiles * sizeof(uint64_t);
   sums_at = vectors_at + count_buffers(config) * buffer_bytes;
   states_at = sums_at + 2 * sums_bytes;
-  lengths_at = states_at + tiles * kMaxCellThreads * width * 4;
-  weights_at = lengths_at + tiles * kMaxCellThreads * 4;
+  sequences_at = states_at + tiles * kMaxCellThreads * width * 4;
+  weights_at = sequences_at + tiles * kMaxCellThreads * 8;
   shared_bytes = weights_at + std::min(spilled_slices, 1024) * kProductThreads * 64;
 }
 

@@ -11,8 +11,8 @@
 
 namespace hotlayers::lstm_detail {
 
-/// How far a team reaches.
-enum class Scope { kStepwise, kBlock, kCluster, kGrid };
+/// How far a team reaches. kWarps is a block whose warps each hold all the weights of their units.
+enum class Scope { kStepwise, kWarps, kBlock, kCluster, kGrid };
 
 struct Config {
   Scope scope = Scope::kStepwise;
@@ -24,6 +24,9 @@ struct Config {
   bool folds = false;
   /// This many layers run at once, each a *window* of steps behind the one that feeds it.
   int overlap = 1, window = 0;
+  /// Whether the device sorts the sequences and lists their real rows, for a padded batch whose
+  /// layers do not overlap. See RowProducts.
+  bool gathers = false;
 };
 
 std::ostream& operator<<(std::ostream& out, const Config& config);
@@ -52,6 +55,9 @@ inline constexpr int kRingSlots = 32;
 /// than this many, the last of them and the rest are *spilled* to shared memory.
 constexpr int register_slices(bool exact) { return exact ? 6 : 8; }
 
+/// The most slices of a layer in Scope::kWarps.
+inline constexpr int kMaxWarpSlices = register_slices(false);
+
 /// All that follows from a config, for a problem with at least one sequence.
 struct Plan : Config {
   Plan(const Problem& problem, Pass pass, const Config& config, const Target& target);
@@ -77,8 +83,8 @@ struct Plan : Config {
   /// From one column's partial sums to the next one's, in units.
   int sums_stride;
   int sums_bytes;
-  /// Shared memory holds barriers, vectors, two buffers of sums, states, lengths and weights.
-  int vectors_at, sums_at, states_at, lengths_at, weights_at, shared_bytes;
+  /// Shared memory holds barriers, vectors, two buffers of sums, states, sequences and weights.
+  int vectors_at, sums_at, states_at, sequences_at, weights_at, shared_bytes;
 };
 
 /// The most layers that may overlap, for any number of steps and sequences.

@@ -55,7 +55,9 @@ void describe_padded(const Check& check, const LstmInputs& inputs, Problem& prob
   problem.batch = check_batch(check, problem, input.shape[1]);
   problem.steps = check_size(check, "the number of steps", input.shape[0], 0,
                              kMaxRows / std::max(problem.batch, 1));
-  if (inputs.lengths) check_lengths(check, problem, *inputs.lengths, inputs.skip_padding);
+  if (!inputs.lengths) return;
+  check_lengths(check, problem, *inputs.lengths, inputs.skip_padding);
+  problem.has_device_lengths = inputs.lengths->device.is_cuda();
 }
 
 /// The rows of a checked call, without the padding that it asks to skip.
@@ -99,7 +101,7 @@ void describe_packed(const Check& check, const LstmInputs& inputs, Problem& prob
 /// gives.
 template <class Take>
 std::vector<Weights> list_weights(const Problem& problem, const Take& take) {
-  const int gates = gates_of(problem.is_gru ? CellKind::kGru : CellKind::kLstm) * problem.units;
+  const int gates = gates_of(problem.cell()) * problem.units;
   std::vector<Weights> all(problem.layers * problem.directions);
   for (int index = 0; Weights & weights : all) {
     const int inputs =
@@ -176,7 +178,7 @@ SortedBatch::SortedBatch(const Problem& checked, const LstmInputs& inputs,
   const int64_t rows = count_rows(checked, inputs);
   if (!inputs.lengths || rows == checked.rows()) return;
   // hotlayers._ops.packed_batch has the same rule and order, for the same dropout mask.
-  const bool repays_copies = 4 * rows <= 3 * checked.rows();
+  const bool repays_copies = checked.steps > 1 && 4 * rows <= 3 * checked.rows();
   const bool lacks_room = reserve && reserve->shape.size() == 2;
   if (!repays_copies && !lacks_room) return;
   const Integers given(*inputs.lengths);

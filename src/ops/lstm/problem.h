@@ -21,6 +21,14 @@ HOTLAYERS_HOST_DEVICE constexpr int gates_of(CellKind cell) {
   return cell == CellKind::kGru ? 3 : kGates;
 }
 
+/// The sum that weight_ih lacks, and the one that weight_hh lacks, or kGates for none. See GruCell.
+HOTLAYERS_HOST_DEVICE constexpr int input_gap(CellKind cell) {
+  return cell == CellKind::kGru ? 3 : kGates;
+}
+HOTLAYERS_HOST_DEVICE constexpr int recurrent_gap(CellKind cell) {
+  return cell == CellKind::kGru ? 2 : kGates;
+}
+
 /// Every buffer of ours pads its units with zeros to a multiple of this, so rows are 16-byte
 /// aligned whatever the sizes.
 inline constexpr int kVectorWidth = 8;
@@ -67,6 +75,8 @@ struct Problem {
   bool is_packed = false;
   /// Whether the caller's batch is padded, and ours is packed. See SortedBatch.
   bool skips_padding = false;
+  /// Whether it has lengths that only the GPU knows.
+  bool has_device_lengths = false;
   /// For a packed batch: the sum of its lengths, and those lengths on the host.
   int packed_rows = 0;
   Integers packed_lengths;
@@ -75,6 +85,8 @@ struct Problem {
 
   static Problem of(const Check& check, const LstmConfig& config, CellKind cell);
   static Problem of(const Check& check, const LstmInputs& inputs, CellKind cell);
+
+  CellKind cell() const { return is_gru ? CellKind::kGru : CellKind::kLstm; }
 
   /// The layer that a folded projection leaves for the loop over time.
   Problem without_projection() const {

@@ -15,6 +15,19 @@ __device__ uint32_t as_operand(uint32_t word) {
   return std::is_same_v<Math, gpu::Tf32Math> ? gpu::Tf32Math::round(word) : word;
 }
 
+/// For such operands.
+template <class Math>
+__device__ void multiply_add(float (&c)[4], uint4 a, uint2 b) {
+  if constexpr (std::is_same_v<Math, gpu::Tf32Math>) return Math::truncating(c, a, b);
+  if constexpr (std::is_same_v<Math, gpu::Float32Math>) {
+    // Without this, the compiler would compute the weights' tails once, and spill them.
+    asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w));
+    gpu::Float32Math::multiply_add<true>(c, a, b);
+  } else {
+    Math::multiply_add(c, a, b);
+  }
+}
+
 /// A unit's result.
 template <Pass kPass>
 using Sum = std::conditional_t<kPass == Pass::kForward, Gates<float>, float>;
@@ -122,7 +135,7 @@ class Product {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (i % kReuse == 0) operand = load_operand(vectors, slice, i);
-        multiply_add(c[i % kReuse], weights_[slice][i], operand[kForward ? 0 : i % 2]);
+        multiply_add<Math>(c[i % kReuse], weights_[slice][i], operand[kForward ? 0 : i % 2]);
       }
     }
   }
@@ -138,7 +151,7 @@ class Product {
           operand = coming;
           coming = load_operand(vectors, i + kReuse < 4 ? slice : next, (i + kReuse) % 4);
         }
-        multiply_add(c[i % kReuse], weights_[kWindow][i], operand[kForward ? 0 : i % 2]);
+        multiply_add<Math>(c[i % kReuse], weights_[kWindow][i], operand[kForward ? 0 : i % 2]);
         weights_[kWindow][i] = spilled(next, i);
       }
     }
@@ -176,17 +189,6 @@ class Product {
       weights[i] = {low.x, high.x, low.y, high.y};
     }
     return weights;
-  }
-
-  __device__ static void multiply_add(float (&c)[4], uint4 a, uint2 b) {
-    if constexpr (std::is_same_v<Math, gpu::Tf32Math>) return Math::truncating(c, a, b);
-    if constexpr (std::is_same_v<Math, gpu::Float32Math>) {
-      // Without this, the compiler would compute the weights' tails once, and spill them.
-      asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w));
-      gpu::Float32Math::multiply_add<true>(c, a, b);
-    } else {
-      Math::multiply_add(c, a, b);
-    }
   }
 
   __device__ uint4& spilled(int slice, int i) const {

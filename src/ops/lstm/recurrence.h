@@ -49,6 +49,8 @@ struct Lengths {
   const int32_t* first_rows = nullptr;
   /// See Problem::ranks. Null unless padding is skipped.
   const int32_t* ranks = nullptr;
+  /// The sequences with the longest first, if the device has sorted them. Their rows stay in place.
+  const int32_t* order = nullptr;
   /// The steps and the rows that lie before a window.
   int skipped = 0, skipped_rows = 0;
 };
@@ -75,8 +77,9 @@ struct Recurrence : Problem {
   void* hidden_states = nullptr;
   void* cell_states = nullptr;
 
-  /// What the backward pass leaves for the weights' gradients, zero past each length:
-  /// [rows][D][units][4], and for a projection [rows][D][units] and [rows][D][outputs].
+  /// What the backward pass leaves for the weights' gradients: [rows][D][units][4], and for a
+  /// projection [rows][D][units] and [rows][D][outputs]. They are zero past each length, unless the
+  /// products gather.
   void* gate_grads = nullptr;
   void* unprojected = nullptr;
   void* projected_grads = nullptr;
@@ -115,6 +118,10 @@ struct Recurrence : Problem {
   HOTLAYERS_HOST_DEVICE int length_of(int sequence) const {
     if (lengths.of_sequences == nullptr) return steps;
     return std::min(std::max(lengths.of_sequences[sequence] - lengths.skipped, 0), int{steps});
+  }
+  /// Teams take the sequences in this order. A place past the batch stays past it.
+  HOTLAYERS_HOST_DEVICE int sequence_at(int place) const {
+    return lengths.order != nullptr && place < batch ? lengths.order[place] : place;
   }
   /// The sequences that have a row at a step.
   int sequences_at(int step) const {

@@ -37,22 +37,17 @@ bool are_apart(const LstmArgs& args) {
   return true;
 }
 
-bool have_contiguous_rows(std::initializer_list<OptionalView> views) {
-  return std::ranges::all_of(views, [](const OptionalView& view) {
-    const int last = view ? view->shape.size() - 1 : 0;
-    return !view || view->strides[last] == 1 || view->shape[last] == 1;
-  });
-}
-
 /// Rows `first` to before `end`, as a T holds them.
 template <class T, class Real = cpu::Accumulator<T>>
 cpu::DenseMatrix<Real> rounded_rows(const Matrix& matrix, int64_t first, int64_t end) {
   const auto round = [&]<class Stored>(const Stored* data) -> cpu::DenseMatrix<Real> {
     cpu::DenseMatrix<Real> rows(end - first, matrix.columns);
     for (int64_t row = first; row < end; ++row) {
-      const auto stored =
-          cpu::DenseMatrix<Stored>::Map(data + row * matrix.stride, 1, matrix.columns);
-      rows.row(row - first) = stored.template cast<T>().template cast<Real>();
+      const Stored* stored = data + row * matrix.stride;
+      for (int column = 0; column < matrix.columns; ++column) {
+        rows(row - first, column) =
+            static_cast<Real>(static_cast<T>(stored[column * matrix.column_stride]));
+      }
     }
     return rows;
   };
@@ -60,8 +55,8 @@ cpu::DenseMatrix<Real> rounded_rows(const Matrix& matrix, int64_t first, int64_t
   return matrix.buffer.wide ? round(static_cast<Real*>(data)) : round(static_cast<T*>(data));
 }
 
-/// For factors that do not suit a GEMM. It rounds a few rows of weights at a time, which stay in
-/// the cache.
+/// For weights that are wide or do not suit a GEMM. It rounds a few rows of weights at a time,
+/// which stay in the cache.
 template <class T>
 void multiply_on_cpu(const Factors& factors, int batch, const Matrix& products, bool accumulate) {
   using Real = cpu::Accumulator<T>;
@@ -83,21 +78,22 @@ class Matrices {
  public:
   explicit Matrices(const Problem& problem) : problem_(problem) {}
 
-  Matrix of(Buffer buffer, int columns, int64_t stride) const {
+  Matrix of(Buffer buffer, int columns, int64_t stride, int64_t column_stride = 1) const {
     if (buffer.data == nullptr) return {};
-    const bool is_whole = columns * size_of(problem_.dtype) % 16 == 0;
-    return {buffer, columns, stride,
+    const bool is_whole = column_stride == 1 && columns * size_of(problem_.dtype) % 16 == 0;
+    return {buffer, columns, stride, column_stride,
             is_whole && is_aligned(buffer.data) && stride * size_of(type_of(buffer)) % 16 == 0};
   }
 
-  /// The last two axes, at an `index` along the first if there are three.
+  /// The last two axes, at an `index` along the first if there are three. A vector is one row.
   Matrix of(const OptionalView& view, int index = 0) const {
     if (!view) return {};
     const int last = view->shape.size() - 1;
     const auto columns = static_cast<int>(view->shape[last]);
     return of(
         {advance(view->data, index * view->strides[0], view->dtype), view->dtype != problem_.dtype},
-        columns, view->shape[last - 1] == 1 ? columns : view->strides[last - 1]);
+        columns, last == 0 || view->shape[last - 1] == 1 ? columns : view->strides[last - 1],
+        columns == 1 ? 1 : view->strides[last]);
   }
 
   /// Ours, of [B][D][width].
@@ -108,9 +104,9 @@ class Matrices {
   /// The columns that belong to one direction.
   Matrix part(const Matrix& all, int direction) const {
     const int width = all.columns / problem_.directions;
-    return of({advance(all.buffer.data, int64_t{direction} * width, type_of(all.buffer)),
-               all.buffer.wide},
-              width, all.stride);
+    const int64_t first = direction * width * all.column_stride;
+    return of({advance(all.buffer.data, first, type_of(all.buffer)), all.buffer.wide}, width,
+              all.stride, all.column_stride);
   }
 
   /// Without the padding of a buffer of ours.
@@ -118,11 +114,11 @@ class Matrices {
     return of(padded.buffer, columns, padded.stride);
   }
 
- private:
   DType type_of(Buffer buffer) const {
     return buffer.wide ? accumulator_type(problem_.dtype) : problem_.dtype;
   }
 
+ private:
   const Problem& problem_;
 };
 
@@ -130,8 +126,8 @@ struct Scratch {
   int32_t* lengths;
   /// The layers write their outputs to each in turn.
   std::array<void*, 2> outputs{};
-  /// A copy of a hidden state that is updated in place.
-  void* hidden;
+  /// A copy of each factor's rows, which may be wide.
+  std::array<void*, 3> rows{};
   void* unprojected;
   int64_t product_stride;
   std::array<void*, 2> products{};
@@ -139,12 +135,16 @@ struct Scratch {
 
   Scratch(Arena& arena, const Context& context, const Problem& problem)
       : lengths(take_lengths(arena, problem)),
-        hidden(take(arena, int64_t{problem.batch} * problem.padded_outputs(), problem.dtype)),
         unprojected(take(arena,
                          problem.projects ? int64_t{problem.batch} * problem.padded_units() : 0,
                          problem.dtype)),
         product_stride(std::max(problem.padded_gates(), problem.padded_outputs())),
         gemm_workspace(take_gemm_workspace(arena, context, 0, 0)) {
+    const int64_t states = std::max(problem.padded_outputs(), problem.padded_units());
+    for (size_t i = 0; i < rows.size(); ++i) {
+      const int64_t width = std::max<int64_t>(states, i == 1 ? problem.padded_inputs(0) : 0);
+      rows.at(i) = take(arena, problem.batch * width, accumulator_type(problem.dtype));
+    }
     for (int i = 0; i < 2; ++i) {
       outputs.at(i) = take(arena, int64_t{problem.batch} * problem.padded_inputs(1), problem.dtype);
       products.at(i) = take(arena, problem.batch * product_stride, accumulator_type(problem.dtype));
@@ -194,19 +194,16 @@ class SingleStep {
                      const SingleOutputs& outputs) const {
     const int direction = index % problem_.directions;
     const int units = problem_.padded_units();
-    const auto bias = [&](const OptionalView& view) {
-      return view ? Buffer::of(problem_, *view) : Buffer{};
-    };
     const SingleCells cells{
         {problem_.batch, problem_.units, factors_of(index, weights, input, outputs), outputs},
         problem_.is_gru,
         problem_.is_gru ? outputs.hidden : matrices_.of(args_.inputs.initial_cell, index),
         matrices_.of(args_.final_cell, index),
-        {bias(weights.recurrent_bias), bias(weights.input_bias)},
+        {matrices_.of(weights.recurrent_bias), matrices_.of(weights.input_bias)},
         matrices_.part(matrices_.of_directions(kept.gates, kGates * units), direction),
         matrices_.part(matrices_.of_directions(kept.cells, units), direction),
         problem_.projects ? matrices_.of({scratch_.unprojected}, units, units) : Matrix{}};
-    run_work(cells, config_.groups);
+    config_.is_staged ? run_staged(cells) : run_work(cells, config_.groups);
     if (!problem_.projects) return;
     const Factors projection{matrices_.unpadded(cells.unprojected, problem_.units),
                              matrices_.of(weights.projection)};
@@ -216,9 +213,9 @@ class SingleStep {
 
   std::array<Factors, 3> factors_of(int index, const Weights& weights, const Matrix& input,
                                     const SingleOutputs& outputs) const {
-    const int gap = problem_.is_gru ? 3 : kGates;
+    const int gap = input_gap(problem_.cell());
     std::array<Factors, 3> factors{
-        {{hidden_rows(outputs), matrices_.of(weights.recurrent), problem_.is_gru ? 2 : kGates},
+        {{hidden_rows(outputs), matrices_.of(weights.recurrent), recurrent_gap(problem_.cell())},
          {input, matrices_.of(weights.input), gap}}};
     if (index < problem_.directions) return factors;
     for (int part = 0; part < problem_.directions; ++part) {
@@ -233,14 +230,27 @@ class SingleStep {
     const Matrix& hidden = outputs.hidden;
     const bool is_in_place =
         hidden.columns > 0 && hidden.buffer.data == outputs.next_hidden.buffer.data;
-    if (!is_in_place || config_.groups == 0) return hidden;
-    Transfers copy(Transfers::Way::kIn);
-    copy.add({{scratch_.hidden},
-              hidden.buffer,
-              Axis::plain(problem_.batch, hidden.stride),
-              Axis::padded(hidden.columns, 1)});
-    for_each(context_, problem_.dtype, copy);
-    return matrices_.of({scratch_.hidden}, hidden.columns, problem_.padded_outputs());
+    return is_in_place && (config_.groups > 0 || config_.is_staged) ? copy_of(hidden, 0, false)
+                                                                    : hidden;
+  }
+
+  /// The copy is aligned, and padded with zeros.
+  Matrix copy_of(const Matrix& rows, size_t factor, bool is_wide) const {
+    const Buffer copy{scratch_.rows.at(factor), is_wide};
+    Transfers in(Transfers::Way::kIn);
+    in.add({copy, rows.buffer, Axis::plain(problem_.batch, rows.stride),
+            Axis::padded(rows.columns, rows.column_stride)});
+    for_each(context_, problem_.dtype, in);
+    return matrices_.of(copy, rows.columns, round_up(rows.columns, kVectorWidth));
+  }
+
+  void run_staged(SingleCells cells) const {
+    for (size_t i = 0; i < cells.factors.size(); ++i) {
+      Matrix& rows = cells.factors.at(i).rows;
+      const bool is_copy = rows.buffer.data == scratch_.rows.at(i);
+      if (!is_copy && (!rows.is_aligned || rows.buffer.wide)) rows = copy_of(rows, i, false);
+    }
+    if constexpr (kHasCuda) staged_step(context_, problem_.dtype, cells);
   }
 
   template <class Work>
@@ -256,14 +266,16 @@ class SingleStep {
       const int gates = Work::kRows - (factors.gap < Work::kRows ? 1 : 0);
       finish.products.at(which) = {
           {scratch_.products.at(which)}, gates * work.width, scratch_.product_stride};
-      multiply(factors, finish.products.at(which), i > which);
+      multiply(factors, i, finish.products.at(which), i > which);
     }
     for_each(context_, problem_.dtype, finish);
   }
 
-  void multiply(const Factors& factors, const Matrix& products, bool accumulate) const {
+  void multiply(const Factors& factors, size_t factor, const Matrix& products,
+                bool accumulate) const {
     const int batch = problem_.batch;
-    if (!factors.rows.suits_gemm() || !factors.weights.suits_gemm()) {
+    const Matrix& weights = factors.weights;
+    if (!context_.device.is_cuda() && (weights.buffer.wide || !weights.suits_gemm())) {
       return cpu::dispatch_float(problem_.dtype, [&]<class T>(T) {
         multiply_on_cpu<T>(factors, batch, products, accumulate);
       });
@@ -271,13 +283,20 @@ class SingleStep {
     const auto operand = [](const Matrix& matrix, int rows) {
       return GemmOperand{matrix.buffer.data, rows, matrix.columns, matrix.stride};
     };
-    plan_gemm(context_, {.dtype = problem_.dtype,
-                         .a = operand(factors.rows, batch),
-                         .b = operand(factors.weights, products.columns).transposed(),
-                         .c = operand(products, batch),
-                         .wide_result = true,
-                         .accumulate = accumulate,
-                         .workspace = scratch_.gemm_workspace})();
+    // The rows go to the weights' type. TF32 has at least the precision of either 16-bit one.
+    const bool serves =
+        factors.rows.suits_gemm() && factors.rows.buffer.wide == weights.buffer.wide;
+    Context context = context_;
+    context.allow_tf32 |= weights.buffer.wide;
+    plan_gemm(context, {.dtype = matrices_.type_of(weights.buffer),
+                        .a = operand(serves ? factors.rows
+                                            : copy_of(factors.rows, factor, weights.buffer.wide),
+                                     batch),
+                        .b = operand(weights, products.columns).transposed(),
+                        .c = operand(products, batch),
+                        .wide_result = true,
+                        .accumulate = accumulate,
+                        .workspace = scratch_.gemm_workspace})();
   }
 
   const Context& context_;
@@ -293,16 +312,15 @@ class SingleStep {
   const Matrices matrices(problem);
   // The width of a direction's outputs also places the second part of a later layer's input.
   const bool is_whole = problem.outputs * size_of(problem.dtype) % 16 == 0;
-  StepFactors all{is_whole, is_whole};
-  const auto add = [&](const OptionalView& view, int index = 0) {
-    const Matrix matrix = matrices.of(view, index);
-    all.are_aligned &= matrix.is_aligned;
-    all.suit_gemm &= matrix.suits_gemm();
-  };
-  add(inputs.input);
+  StepFactors all{.are_aligned = is_whole && matrices.of(inputs.input).is_aligned};
   for (int index = 0; const Weights& each : weights) {
-    add(inputs.initial_hidden, index++);
-    for (const OptionalView& view : {{each.input}, {each.recurrent}, each.projection}) add(view);
+    all.are_aligned &= matrices.of(inputs.initial_hidden, index++).is_aligned;
+    for (const OptionalView& view : {{each.input}, {each.recurrent}, each.projection}) {
+      const Matrix matrix = matrices.of(view);
+      all.are_aligned &= matrix.is_aligned;
+      all.has_wide_weights |= matrix.buffer.wide;
+      all.suit_gemm &= matrix.suits_gemm();
+    }
   }
   return all;
 }
@@ -315,19 +333,10 @@ std::optional<StepConfig> plan_single_step([[maybe_unused]] const Context& conte
   if (problem.steps != 1 || problem.batch == 0) return std::nullopt;
   // A packed batch may have no row for a sequence, and a padded one more steps than its longest.
   if (problem.rows() != problem.batch || problem.skips_padding) return std::nullopt;
-  const LstmInputs& inputs = args.inputs;
-  const bool is_readable = std::ranges::all_of(weights, [](const Weights& each) {
-    return have_contiguous_rows(
-        {each.input, each.recurrent, each.input_bias, each.recurrent_bias, each.projection});
-  });
-  if (!is_readable || !are_apart(args) ||
-      !have_contiguous_rows({inputs.input, inputs.initial_hidden, inputs.initial_cell, args.output,
-                             args.final_hidden, args.final_cell})) {
-    return std::nullopt;
-  }
+  if (!are_apart(args)) return std::nullopt;
   if constexpr (kHasCuda) {
     if (context.device.is_cuda()) {
-      return choose_step(problem, describe_factors(problem, inputs, weights),
+      return choose_step(problem, describe_factors(problem, args.inputs, weights),
                          {device_facts(context.device.index), context.allow_tf32});
     }
   }

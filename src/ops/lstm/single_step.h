@@ -16,29 +16,62 @@
 
 namespace hotlayers::lstm_detail {
 
-/// Contiguous rows, of the caller's or of ours. One that is absent has no columns.
+/// A matrix of the caller's or of ours. One that is absent has no columns.
 struct Matrix {
   Buffer buffer{};
   int columns = 0;
-  int64_t stride = 0;
-  /// Whether each row starts at a multiple of 16 bytes, and is a multiple of 16 in the input's
-  /// type.
+  int64_t stride = 0, column_stride = 1;
+  /// Whether each row is contiguous, starts at a multiple of 16 bytes, and is a multiple of 16 in
+  /// the input's type.
   bool is_aligned = true;
 
-  bool suits_gemm() const { return is_aligned && !buffer.wide && stride >= columns; }
+  bool suits_gemm() const { return column_stride == 1 && stride >= columns; }
 
-  template <class T, class Real>
-  HOTLAYERS_HOST_DEVICE Real load(int row, int column) const {
-    return column < columns ? buffer.load<T, Real>(row * stride + column) : 0;
+  /// Past the last column it gives zeros, and stores nothing.
+  template <class T, class Real, int kWidth>
+  HOTLAYERS_HOST_DEVICE AlignedVector<Real, kWidth> load(int row, int column) const {
+    return buffer.wide ? read<Real, kWidth>(row, column)
+                       : read<T, kWidth>(row, column).template as<Real>();
   }
-  template <class T, class Real>
-  HOTLAYERS_HOST_DEVICE void store(int row, int column, Real value) const {
-    if (column < columns) buffer.store<T>(row * stride + column, value);
+  template <class T, class Real, int kWidth>
+  HOTLAYERS_HOST_DEVICE void store(int row, int column,
+                                   const AlignedVector<Real, kWidth>& values) const {
+    buffer.wide ? write(row, column, values) : write(row, column, values.template as<T>());
+  }
+
+  template <class Stored, int kWidth>
+  HOTLAYERS_HOST_DEVICE AlignedVector<Stored, kWidth> read(int row, int column) const {
+    const int64_t first = row * stride + column * column_stride;
+    if (has_vector<kWidth>(column)) return AlignedVector<Stored, kWidth>::at(buffer.data, first);
+    AlignedVector<Stored, kWidth> values{};
+    for (int i = 0; i < kWidth; ++i) {
+      if (column + i < columns)
+        values[i] = static_cast<Stored*>(buffer.data)[first + i * column_stride];
+    }
+    return values;
+  }
+  template <class Stored, int kWidth>
+  HOTLAYERS_HOST_DEVICE void write(int row, int column,
+                                   const AlignedVector<Stored, kWidth>& values) const {
+    const int64_t first = row * stride + column * column_stride;
+    if (has_vector<kWidth>(column)) {
+      AlignedVector<Stored, kWidth>::at(buffer.data, first) = values;
+      return;
+    }
+    for (int i = 0; i < kWidth; ++i) {
+      if (column + i < columns)
+        static_cast<Stored*>(buffer.data)[first + i * column_stride] = values[i];
+    }
+  }
+
+  template <int kWidth>
+  HOTLAYERS_HOST_DEVICE bool has_vector(int column) const {
+    return kWidth > 1 && is_aligned && column % kWidth == 0 && column + kWidth <= columns;
   }
 };
 
 /// A row for each sequence, and the weights that multiply it. Both are rounded to the input's type
-/// first if they are wide, as packing would round them.
+/// first if they are wide, as packing would round them. cuBLAS rounds wide weights to TF32 instead.
 struct Factors {
   Matrix rows, weights;
   /// The sum that a GRU's weights lack. See GruCell.
@@ -58,13 +91,18 @@ struct SingleOutputs {
     return lengths == nullptr || lengths[sequence] > 0;
   }
 
-  template <class T, class Real>
-  HOTLAYERS_HOST_DEVICE void emit(int sequence, int unit, Real value) const {
+  template <class T, class Real, int kWidth>
+  HOTLAYERS_HOST_DEVICE void emit(int sequence, int unit,
+                                  const AlignedVector<Real, kWidth>& values) const {
     const bool active = is_active(sequence);
-    next_hidden.store<T>(sequence, unit, active ? value : hidden.load<T, Real>(sequence, unit));
-    output.store<T>(sequence, unit, active ? value : Real{0});
+    next_hidden.store<T>(sequence, unit,
+                         active ? values : hidden.load<T, Real, kWidth>(sequence, unit));
+    output.store<T>(sequence, unit, active ? values : AlignedVector<Real, kWidth>{});
   }
 };
+
+/// The neighbouring units that a thread finishes together, if the batch is large.
+inline constexpr int kStepWidth = 4;
 
 /// Work on the sums of products, which come `kRows` for each of `width` units of each sequence.
 /// `finish` also visits the units that pad a buffer of ours, whose sums mean nothing.
@@ -77,6 +115,21 @@ struct SingleWork {
   SingleOutputs outputs;
 
   HOTLAYERS_HOST_DEVICE int padded_width() const { return round_up(width, kVectorWidth); }
+
+  /// Adds a row that is in the order of these weights' rows. All its loads come first, so that they
+  /// overlap.
+  template <class Stored, class Real, int kWidth>
+  HOTLAYERS_HOST_DEVICE void add_sums(
+      const Matrix& matrix, int row, const Factors& order, int unit,
+      std::array<AlignedVector<Real, kWidth>, size_t{kRows}>& sums) const {
+    std::array<AlignedVector<Stored, kWidth>, kRows> values;
+    for (int sum = 0; sum < kRows; ++sum) {
+      values[sum] = matrix.read<Stored, kWidth>(row, order.gate_of(sum) * width + unit);
+    }
+    for (int sum = 0; sum < kRows; ++sum) {
+      if (sum != order.gap) sums[sum] = sums[sum] + values[sum].template as<Real>();
+    }
+  }
 };
 
 /// Its factors are the hidden state, and each direction's part of the input.
@@ -85,52 +138,65 @@ struct SingleCells : SingleWork<kGates, 3> {
   /// The cell state, or a GRU's hidden state again.
   Matrix state, next_cell;
   /// Those of the first two factors.
-  std::array<Buffer, 2> biases;
+  std::array<Matrix, 2> biases;
   /// For the backward pass, and for a projection. They may be absent.
   Matrix kept_gates, kept_cells, unprojected;
 
-  template <class Numerics, class Real>
-  HOTLAYERS_HOST_DEVICE void finish(int sequence, int unit, std::array<Real, kGates> sums) const {
+  template <class Numerics, class Real, int kWidth>
+  HOTLAYERS_HOST_DEVICE void finish(int sequence, int unit,
+                                    std::array<AlignedVector<Real, kWidth>, kGates> sums) const {
     using T = typename Numerics::Element;
-    const Real previous = state.load<T, Real>(sequence, unit);
-    Real next = 0;
-    Real hidden = 0;
-    if (unit < width) {
-      add_bias<T>(0, unit, sums);
-      add_bias<T>(1, unit, sums);
-      const auto take = [&](const auto& cell) { next = cell.state(), hidden = cell.hidden(); };
-      const Gates<Real> gates{sums[0], sums[1], sums[2], sums[3]};
-      is_gru ? take(GruCell<Numerics>(gates, previous)) : take(LstmCell<Numerics>(gates, previous));
+    const auto previous = state.load<T, Real, kWidth>(sequence, unit);
+    add_bias<T>(0, unit, sums);
+    add_bias<T>(1, unit, sums);
+    std::array<Gates<Real>, kWidth> gates;
+    for (int i = 0; i < kWidth; ++i) {
+      gates[i] = unit + i < width ? Gates<Real>{sums[0][i], sums[1][i], sums[2][i], sums[3][i]}
+                                  : Gates<Real>{};
     }
+    // Both cells make zeros of zeros, so the padding stays zero.
+    const auto [next, hidden] = is_gru ? update<GruCell<Numerics>>(gates, previous)
+                                       : update<LstmCell<Numerics>>(gates, previous);
     next_cell.store<T>(sequence, unit, outputs.is_active(sequence) ? next : previous);
     unprojected.columns > 0 ? unprojected.store<T>(sequence, unit, hidden)
                             : outputs.emit<T>(sequence, unit, hidden);
     if (kept_cells.columns == 0) return;
     kept_cells.store<T>(sequence, unit, previous);
-    for (int sum = 0; sum < kGates; ++sum) {
-      kept_gates.store<T>(sequence, unit * kGates + sum, unit < width ? sums[sum] : 0);
+    for (int i = 0; i < kWidth; ++i) {
+      const auto [input, forget, candidate, output] = gates[i];
+      kept_gates.store<T>(sequence, (unit + i) * kGates,
+                          AlignedVector<Real, kGates>{{input, forget, candidate, output}});
     }
   }
 
-  /// It branches once for all the gates, so that their loads overlap.
-  template <class T, class Real>
-  HOTLAYERS_HOST_DEVICE void add_bias(int which, int unit, std::array<Real, kGates>& sums) const {
-    const auto add = [&](const auto* values) {
-      for (int sum = 0; sum < kGates; ++sum) {
-        const auto value = static_cast<Real>(values[factors[which].gate_of(sum) * width + unit]);
-        sums[sum] += sum == factors[which].gap ? 0 : value;
-      }
-    };
-    const Buffer bias = biases[which];
-    if (bias.data == nullptr) return;
-    bias.wide ? add(static_cast<Real*>(bias.data)) : add(static_cast<T*>(bias.data));
+  /// Gives the next state, and the hidden state.
+  template <class Cell, class AllGates, class Real, int kWidth>
+  HOTLAYERS_HOST_DEVICE static auto update(const AllGates& gates,
+                                           const AlignedVector<Real, kWidth>& previous) {
+    std::array<AlignedVector<Real, kWidth>, 2> results;
+    for (int i = 0; i < kWidth; ++i) {
+      const Cell cell(gates[i], previous[i]);
+      results[0][i] = cell.state();
+      results[1][i] = cell.hidden();
+    }
+    return results;
+  }
+
+  template <class T, class Real, int kWidth>
+  HOTLAYERS_HOST_DEVICE void add_bias(int which, int unit,
+                                      std::array<AlignedVector<Real, kWidth>, kGates>& sums) const {
+    const Matrix& bias = biases[which];
+    bias.buffer.wide ? add_sums<Real>(bias, 0, factors[which], unit, sums)
+                     : add_sums<T>(bias, 0, factors[which], unit, sums);
   }
 };
 
 struct SingleProjection : SingleWork<1, 1> {
-  template <class Numerics, class Real>
-  HOTLAYERS_HOST_DEVICE void finish(int sequence, int unit, std::array<Real, 1> sums) const {
-    outputs.emit<typename Numerics::Element>(sequence, unit, unit < width ? sums[0] : Real{0});
+  template <class Numerics, class Real, int kWidth>
+  HOTLAYERS_HOST_DEVICE void finish(int sequence, int unit,
+                                    std::array<AlignedVector<Real, kWidth>, 1> sums) const {
+    for (int i = 0; i < kWidth; ++i) sums[0][i] = unit + i < width ? sums[0][i] : 0;
+    outputs.emit<typename Numerics::Element>(sequence, unit, sums[0]);
   }
 };
 
@@ -141,21 +207,16 @@ struct FinishProducts {
   Work work;
   std::array<Matrix, 2> products;
 
-  int64_t count() const { return int64_t{work.batch} * work.padded_width(); }
+  int64_t count() const { return int64_t{work.batch} * work.padded_width() / kStepWidth; }
 
   template <class Numerics>
   HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
     using Real = typename Numerics::Real;
-    const auto sequence = static_cast<int>(index / work.padded_width());
-    const auto unit = static_cast<int>(index % work.padded_width());
-    std::array<Real, Work::kRows> sums{};
+    const auto sequence = static_cast<int>(index * kStepWidth / work.padded_width());
+    const auto unit = static_cast<int>(index * kStepWidth % work.padded_width());
+    std::array<AlignedVector<Real, kStepWidth>, Work::kRows> sums{};
     for (size_t which = 0; which < std::min(products.size(), work.factors.size()); ++which) {
-      const Factors& factors = work.factors[which];
-      for (int sum = 0; sum < Work::kRows; ++sum) {
-        const Real product = products[which].template load<Real, Real>(
-            sequence, factors.gate_of(sum) * work.width + unit);
-        sums[sum] += sum == factors.gap ? 0 : product;
-      }
+      work.template add_sums<Real>(products[which], sequence, work.factors[which], unit, sums);
     }
     work.template finish<Numerics>(sequence, unit, sums);
   }
@@ -173,5 +234,8 @@ void run_single_step(const Context& context, const Problem& problem, const LstmA
 /// The products and their work in one kernel. No factor may lie where a result goes.
 template <class Work>
 void step_in_tiles(const Context& context, DType dtype, const Work& work, int groups);
+/// The same for a large batch, in 16 bits or TF32. The weights must suit a GEMM. The rows must be
+/// of the input's type, and aligned or else padded with zeros.
+void staged_step(const Context& context, DType dtype, const SingleCells& work);
 
 }  // namespace hotlayers::lstm_detail

@@ -9,11 +9,6 @@
 namespace hotlayers::lstm_detail {
 namespace {
 
-template <class T>
-constexpr int kPacket = 16 / sizeof(T);
-template <class T>
-constexpr int kTripDepth = 4 * kPacket<T>;
-
 template <class Math, class Work>
 using SumsOf = TileSums<Math, Work::kRows,
                         step_tiles(std::is_same_v<Math, gpu::Float32Math> ||
@@ -49,8 +44,9 @@ __device__ gpu::Vector<uint4, kCount> load_trip(const Matrix& matrix, int first,
   const int k = first + lane % kTripDepth<T>;
   Stored stored[kLoads] = {};
   if (k < matrix.columns) {
+    const int64_t at = k * matrix.column_stride;
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) stored[i] = row(i * kRowsAtOnce + lane / kTripDepth<T>)[k];
+    for (int i = 0; i < kLoads; ++i) stored[i] = row(i * kRowsAtOnce + lane / kTripDepth<T>)[at];
   }
 #pragma unroll
   for (int i = 0; i < kLoads; ++i) staging[i * gpu::kWarpSize + lane] = static_cast<T>(stored[i]);
@@ -114,8 +110,10 @@ __global__ void __launch_bounds__(kProductThreads, 1)
 
   sums.finish(partials, parts, work.batch - first_sequence, work.padded_width() - first_unit,
               [&](int column, int unit, const typename Sums::Sums& totals) {
+                std::array<AlignedVector<gpu::Accumulator<T>, 1>, Work::kRows> each;
+                for (int row = 0; row < Work::kRows; ++row) each[row][0] = totals[row];
                 work.template finish<GpuNumerics<T>>(first_sequence + column, first_unit + unit,
-                                                     std::to_array(totals.values));
+                                                     each);
               });
 }
 

@@ -127,6 +127,8 @@ struct CellStep : Step {
       return AlignedVector<Gates<Real>, kWidth>::at(layer.biases, row * width + item.unit);
     };
 
+    // No product may have written the gates of padding.
+    if (!item.active) gates = {};
     AlignedVector<Gates<Real>, kWidth> sums;
     AlignedVector<Real, kWidth> hidden;
     AlignedVector<Real, kWidth> next;

@@ -27,6 +27,33 @@ __device__ Element* in_global(Element* pointer) {
   return pointer;
 }
 
+/// Kernels use a packed batch's positions as they are listed, which count from before the window.
+__device__ inline int origin_of(const Recurrence& layer) {
+  return layer.is_packed ? -layer.lengths.skipped_rows : 0;
+}
+
+/// A thread's elements in a buffer of [rows][D][units], which may be absent.
+template <class Element>
+class InRows {
+ public:
+  __device__ InRows(const Recurrence& layer, void* buffer, int direction, int unit)
+      : first_(pinned(static_cast<Element*>(buffer) +
+                      layer.in_rows(origin_of(layer), 0, direction, layer.padded_units(), unit))),
+        row_bytes_(pinned<uint32_t>(
+            buffer == nullptr ? 0 : layer.directions * layer.padded_units() * sizeof(Element))) {}
+
+  __device__ bool exists() const { return row_bytes_ != 0; }
+  /// Unsigned factors make this one instruction.
+  __device__ Element* operator[](uint32_t row) const {
+    auto* first = reinterpret_cast<std::byte*>(first_);
+    return in_global(reinterpret_cast<Element*>(first + uint64_t{row} * row_bytes_));
+  }
+
+ private:
+  Element* first_;
+  uint32_t row_bytes_;
+};
+
 struct Launch {
   int first_team = 0;
   std::byte* ring = nullptr;
@@ -34,7 +61,9 @@ struct Launch {
 
 /// A block's share of a layer.
 struct Share {
-  int direction, first_sequence, first_unit;
+  int direction;
+  /// See Recurrence::sequence_at.
+  int first_place, first_unit;
   /// A team stops with its longest sequence, and takes at least one step.
   int steps;
 
@@ -45,7 +74,7 @@ struct Share {
     const int count = min(plan.tiles * plan.columns, layer.batch - first);
     int longest = 1;
     for (int i = gpu::lane_index(); i < count; i += gpu::kWarpSize) {
-      longest = max(longest, layer.length_of(first + i));
+      longest = max(longest, layer.length_of(layer.sequence_at(first + i)));
     }
     return {team % layer.directions, first, static_cast<int>(blockIdx.x % plan.blocks * plan.units),
             __reduce_max_sync(gpu::kFullWarp, longest)};

@@ -6,6 +6,12 @@
 
 namespace hotlayers::lstm_detail {
 
+/// The elements of a *packet* of 16 bytes, and of a *trip*, which is four of them along the depth.
+template <class T>
+constexpr int kPacket = 16 / sizeof(T);
+template <class T>
+constexpr int kTripDepth = 4 * kPacket<T>;
+
 /// A warp's products of 16 units, each with `kRows` rows of weights, and `kTiles` tiles of
 /// sequences. A block's warps form *groups*. Each group has sequences of its own, and its warps
 /// share out the depth.
@@ -29,11 +35,8 @@ class TileSums {
     }
   }
 
-  /// Adds up the sums of each group's `parts` warps, and calls `take(column, unit, sums)` for the
-  /// block's first `columns` and `units`.
-  template <class Take>
-  __device__ void finish(Partial* partials, int parts, int columns, int units,
-                         const Take& take) const {
+  /// The whole block calls it, and can then read all the warps' sums.
+  __device__ void share(Partial* partials) const {
     const int group = gpu::lane_index() / 4, member = gpu::lane_index() % 4;
     Partial& own = partials[gpu::warp_index()];
 #pragma unroll
@@ -43,7 +46,14 @@ class TileSums {
       for (int row = 0; row < kRows; ++row) sums[row] = c_[row][i / 4][i % 4];
     }
     __syncthreads();
+  }
 
+  /// Adds up the sums of each group's `parts` warps, and calls `take(column, unit, sums)` for the
+  /// block's first `columns` and `units`.
+  template <class Take>
+  __device__ void finish(Partial* partials, int parts, int columns, int units,
+                         const Take& take) const {
+    share(partials);
     const int unit = threadIdx.x % kWarpUnits;
     if (unit >= units) return;
     columns = min(columns, kProductWarps / parts * kColumns);

@@ -29,12 +29,19 @@ Config cached_config(const Problem& problem, Pass pass, const Target& target) {
   if (problem.is_packed) return choose_config(problem, pass, target);
   const std::tuple key(problem.steps, problem.batch, problem.inputs, problem.units, problem.outputs,
                        problem.layers, problem.directions, problem.dtype, problem.projects,
-                       problem.reverse_only, pass, target.allow_tf32, target.portable,
-                       target.device.multiprocessors, target.device.resident_clusters,
-                       target.device.shared_bytes_per_block);
+                       problem.reverse_only, problem.has_device_lengths, pass, target.allow_tf32,
+                       target.portable, target.device.multiprocessors,
+                       target.device.resident_clusters, target.device.shared_bytes_per_block);
   static TuningCache<std::decay_t<decltype(key)>, Config> cache;
   const std::optional<Config> found = cache.find(key);
   return found ? *found : cache.insert(key, choose_config(problem, pass, target));
+}
+
+Config config_of(const Context& context, const Problem& problem, Pass pass,
+                 const std::optional<Config>& forced) {
+  if (forced) return *forced;
+  const std::optional<Target> target = target_of(context);
+  return target ? cached_config(problem, pass, *target) : Config{};
 }
 
 /// A step has few cells, so a GPU gives each a thread. The CPU takes a vector of them at a time.
@@ -73,13 +80,15 @@ class StepProduct {
 
 TimeLoop::TimeLoop(Arena& arena, const Context& context, const Problem& whole, Pass pass,
                    const std::optional<Config>& forced)
-    : pass_(pass) {
-  const std::optional<Target> target = target_of(context);
-  config_ = target && !forced ? cached_config(whole, pass, *target) : forced.value_or(Config{});
-  window_ = std::max(config_.overlap > 1 ? std::min(config_.window, whole.steps) : whole.steps, 1);
-  if (config_.folds) folded_.emplace(arena, context, whole, pass, config_.overlap);
+    : pass_(pass),
+      config_(config_of(context, whole, pass, forced)),
+      window_(
+          std::max(std::min(config_.overlap > 1 ? config_.window : whole.steps, whole.steps), 1)),
+      products_(arena, context, whole, pass, config_.gathers) {
+  if (config_.folds) folded_.emplace(arena, products_, whole, pass, config_.overlap);
   const Problem problem = config_.folds ? whole.without_projection() : whole;
-  if (target && config_.scope != Scope::kStepwise) {
+  const auto target = config_.scope == Scope::kStepwise ? std::nullopt : target_of(context);
+  if (target) {
     ring_ = arena.take(persistent_.emplace(problem, pass, config_, *target).ring_bytes());
     return;
   }
@@ -99,16 +108,18 @@ TimeLoop::TimeLoop(Arena& arena, const Context& context, const Problem& whole, P
 
 size_t TimeLoop::most_forward_bytes(const Context& context, const Problem& problem,
                                     const std::optional<Config>& forced) {
+  const Config stepwise{.gathers = may_gather(problem)};
   Arena persistent;
+  const RowProducts products(persistent, context, problem, Pass::kForward, stepwise.gathers);
   if (const std::optional<Target> target = target_of(context)) {
     persistent.take(most_ring_bytes(problem, target->device));
     if (may_fold(problem)) {
       persistent.take_span(
-          measure<FoldedProjection>(context, problem, Pass::kForward, most_overlap(problem)));
+          measure<FoldedProjection>(products, problem, Pass::kForward, most_overlap(problem)));
     }
   }
   return std::max(persistent.bytes_needed(),
-                  measure<TimeLoop>(context, problem, Pass::kForward, forced.value_or(Config{})));
+                  measure<TimeLoop>(context, problem, Pass::kForward, forced.value_or(stepwise)));
 }
 
 void TimeLoop::run(const Context& context, const Wave& stack,
@@ -146,6 +157,7 @@ void TimeLoop::run_wave(const Context& context, const Wave& wave) const {
 void TimeLoop::loop(const Context& context, const Wave& wave) const {
   if constexpr (kHasCuda) {
     if (persistent_) {
+      if (persistent_->scope == Scope::kWarps) return recur_in_warps(context, wave, *persistent_);
       if (persistent_->scope == Scope::kBlock) return recur_in_blocks(context, wave, *persistent_);
       if (persistent_->scope == Scope::kGrid) {
         return recur_in_grid(context, wave, *persistent_, ring_);

@@ -9,6 +9,7 @@
 #include "core/workspace.h"
 #include "ops/lstm/folded_projection.h"
 #include "ops/lstm/recurrence.h"
+#include "ops/lstm/row_products.h"
 #include "ops/lstm/steps.h"
 #include "ops/lstm/tuning.h"
 
@@ -27,6 +28,8 @@ class TimeLoop {
                                    const std::optional<Config>& forced);
 
   const Config& config() const { return config_; }
+  /// The products before and after the loop must come from these, as the config has them.
+  const RowProducts& products() const { return products_; }
 
   /// The most steps that one window has.
   int window() const { return window_; }
@@ -45,6 +48,7 @@ class TimeLoop {
   Pass pass_;
   Config config_;
   int window_;
+  RowProducts products_;
   std::optional<FoldedProjection> folded_;
   std::optional<Plan> persistent_;
   std::byte* ring_ = nullptr;
@@ -53,6 +57,7 @@ class TimeLoop {
 };
 
 /// The persistent kernels, one function for each scope.
+void recur_in_warps(const Context& context, const Wave& wave, const Plan& plan);
 void recur_in_blocks(const Context& context, const Wave& wave, const Plan& plan);
 HOTLAYERS_HOPPER_ONLY void recur_in_clusters(const Context& context, const Wave& wave,
                                              const Plan& plan);

@@ -54,22 +54,6 @@ struct Buffer {
   static Buffer of(const Problem& problem, const ConstTensorView& view) {
     return {const_cast<void*>(view.data), view.dtype != problem.dtype};
   }
-
-  template <class T, class Real>
-  HOTLAYERS_HOST_DEVICE Real load(int64_t index) const {
-    if (data == nullptr) return 0;
-    return wide ? static_cast<Real*>(data)[index] : static_cast<Real>(static_cast<T*>(data)[index]);
-  }
-
-  template <class T, class Real>
-  HOTLAYERS_HOST_DEVICE void store(int64_t index, Real value) const {
-    if (data == nullptr) return;
-    if (wide) {
-      static_cast<Real*>(data)[index] = value;
-    } else {
-      static_cast<T*>(data)[index] = static_cast<T>(value);
-    }
-  }
 };
 
 /// A copy between the caller's tensor and a padded row-major matrix of ours.

@@ -1,6 +1,7 @@
 #include "ops/lstm/tuning.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <optional>
 
@@ -11,6 +12,28 @@ namespace {
 constexpr double kLaunchPair = 12000;
 /// The least time of a persistent kernel, and of a product in cuBLAS.
 constexpr double kLoadingWeights = 5000, kSmallProduct = 4500;
+
+/// The multiply-adds of a layer's input. Writing a gate takes as long as 200 of them.
+double count_input_products(const Problem& problem) {
+  return static_cast<double>(problem.rows()) * problem.directions * problem.padded_gates() *
+         (problem.widest_inputs() + 200);
+}
+
+/// Sorting takes each sequence a pass over all the others, and the kernels of a sparse convolution
+/// have a limit too.
+bool can_gather(const Problem& problem) {
+  constexpr int kMostSequences = 1 << 15, kMostChannels = 1 << 19;
+  return may_gather(problem) && problem.batch <= kMostSequences &&
+         std::max(problem.directions * problem.padded_gates(), problem.widest_inputs()) <=
+             kMostChannels;
+}
+
+/// The steps of a sequence, by its place in the order. Lengths that the device will sort are
+/// expected to fall evenly to a quarter.
+double expected_steps(const Problem& problem, int place) {
+  return problem.rows_of_sequence(place) *
+         (can_gather(problem) ? 1 - 0.75 * place / problem.batch : 1);
+}
 
 std::optional<Plan> balance(const Problem& problem, Pass pass, Config config,
                             const Target& target) {
@@ -29,9 +52,18 @@ std::optional<Plan> balance(const Problem& problem, Pass pass, Config config,
   return Plan(problem, pass, config, target);
 }
 
+/// The nanoseconds of a step, if each warp takes its products and then its cells.
+double estimate_step_in_warps(const Problem& problem, const Plan& plan, const Target& target) {
+  const int teams = std::min(plan.teams, plan.resident_teams) * plan.overlap;
+  const int warps = ceil_div(teams, target.device.multiprocessors) * plan.units / kWarpUnits;
+  const int slices = plan.units * size_of(problem.dtype) / 32;
+  return 120 + ceil_div(warps, 4) * (10.0 * slices + 12.0 * plan.columns);
+}
+
 /// The nanoseconds of a step. The figures are fitted to every plan of 25 shapes, in each type, on
 /// an H100.
 double estimate_step(const Problem& problem, Pass pass, const Plan& plan, const Target& target) {
+  if (plan.scope == Scope::kWarps) return estimate_step_in_warps(problem, plan, target);
   const double bytes = 1.0 * plan.columns * plan.vector_bytes;
   double product = 310 + plan.slices * (target.is_exact(problem.dtype) ? 120 : 21);
   product += plan.spilled_slices * 60;
@@ -105,8 +137,8 @@ double estimate(const Problem& problem, Pass pass, const Plan& plan, const Targe
   double time = 0;
   // Teams that are resident together take as long as the first of them.
   for (int team = 0; team < plan.teams; team += plan.resident_teams) {
-    const int sequence = team / problem.directions * plan.tiles * plan.columns;
-    time += kLoadingWeights + problem.rows_of_sequence(sequence) * step;
+    const int place = team / problem.directions * plan.tiles * plan.columns;
+    time += kLoadingWeights + expected_steps(problem, place) * step;
   }
   return time;
 }
@@ -159,17 +191,28 @@ double estimate_step_in_tiles(const Problem& problem, const StepFactors& factors
          estimate_bytes(0.5 * problem.padded_gates() * trips * 64, target);
 }
 
-/// The same by cuBLAS, after packing the weights if they do not suit it.
+/// The same by cuBLAS.
 double estimate_step_by_cublas(const Problem& problem, const StepFactors& factors,
                                const Target& target) {
+  const int widening = factors.has_wide_weights ? 2 : 1;
+  const double slowdown = factors.are_aligned ? widening : 4 * widening;
   const double weights =
       1.0 * problem.padded_gates() * (problem.widest_inputs() + problem.padded_outputs());
-  const double bytes = weights * size_of(problem.dtype) * (factors.suit_gemm ? 1 : 3) +
-                       40.0 * problem.batch * problem.units;
+  const double bytes =
+      weights * size_of(problem.dtype) * widening + 40.0 * problem.batch * problem.units;
   const int rows = problem.batch == 1 ? 1 : round_up(problem.batch, 64);
   const double device = 1.5 * kSmallProduct + estimate_bytes(bytes, target) +
-                        estimate_products(weights * rows, problem, target);
-  return std::max(device, (factors.suit_gemm ? 1.4 : 1.8) * kLaunchPair);
+                        slowdown * estimate_products(weights * rows, problem, target);
+  return std::max(device, (factors.has_wide_weights ? 1.8 : 1.4) * kLaunchPair);
+}
+
+/// Products that gather take up to a third longer than cuBLAS where there is no padding. So they
+/// must be a good share of the time, unless sorting lets later waves of teams end sooner.
+bool gathering_pays(const Problem& problem, Pass pass, const Plan& plan, const Target& target) {
+  if (plan.overlap > 1 || !can_gather(problem)) return false;
+  return plan.teams > plan.resident_teams ||
+         estimate_products(count_input_products(problem), problem, target) >
+             0.3 * estimate(problem, pass, plan, target);
 }
 
 /// Adds the balanced plans in which so many layers overlap.
@@ -179,18 +222,29 @@ void add_plans(const Problem& problem, Pass pass, const Target& target, int over
   const int longest = is_bounded ? longest_backward_window(problem, overlap) : problem.steps;
   if (longest == 0) return;
   const WaveCost cost(problem, pass, overlap);
+  const auto add = [&](Plan plan) {
+    if (overlap > 1) {
+      const double step = estimate_step(problem, pass, plan, target);
+      plan.window = choose_window(problem, cost, overlap, step, longest);
+    }
+    plan.gathers = gathering_pays(problem, pass, plan, target);
+    plans.push_back(plan);
+  };
+  if (pass == Pass::kForward && !target.is_exact(problem.dtype) &&
+      problem.units * size_of(problem.dtype) <= 32 * kMaxWarpSlices) {
+    const int units = std::max<int>(std::bit_ceil<unsigned>(problem.units), kWarpUnits);
+    for (const int columns : {2, 4}) {
+      const Plan plan(problem, pass, {Scope::kWarps, units, columns, 1, problem.projects, overlap},
+                      target);
+      if (overlap == 1 || plan.teams <= plan.resident_teams) add(plan);
+    }
+  }
   for (const Scope scope : {Scope::kBlock, Scope::kCluster, Scope::kGrid}) {
     if (scope == Scope::kCluster && !uses_hopper_path(target.device, target.portable)) continue;
     for (int units = kWarpUnits; units <= kProductWarps * kWarpUnits; units *= 2) {
       for (int tiles = 1; tiles <= std::min(kMaxTiles, problem.batch); ++tiles) {
-        std::optional<Plan> plan =
-            balance(problem, pass, {scope, units, 0, tiles, problem.projects, overlap}, target);
-        if (!plan) continue;
-        if (overlap > 1) {
-          plan->window = choose_window(problem, cost, overlap,
-                                       estimate_step(problem, pass, *plan, target), longest);
-        }
-        plans.push_back(*plan);
+        const Config config{scope, units, 0, tiles, problem.projects, overlap};
+        if (const std::optional<Plan> plan = balance(problem, pass, config, target)) add(*plan);
       }
     }
   }
@@ -205,21 +259,24 @@ bool may_fold(const Problem& problem) {
          int64_t{problem.padded_gates()} * problem.units * size_of(problem.dtype) <= kMostBytes;
 }
 
+bool may_gather(const Problem& problem) {
+  // Fewer cannot repay the launches that sort and list the rows.
+  constexpr double kLeastProducts = 8e9;
+  return problem.has_device_lengths && problem.dtype != DType::kFloat64 &&
+         count_input_products(problem) * problem.layers >= kLeastProducts;
+}
+
 bool takes_projected_step(const Problem& problem, int sequences) {
   // Each 32 sequences read the weights again.
   return problem.projects && problem.dtype != DType::kFloat64 && sequences <= 64;
 }
 
-std::optional<StepConfig> choose_step(const Problem& problem, const StepFactors& factors,
-                                      const Target& target) {
-  std::optional<StepConfig> best;
-  if (factors.suit_gemm) best.emplace();
-  double least = estimate_step_by_cublas(problem, factors, target);
+StepConfig choose_step(const Problem& problem, const StepFactors& factors, const Target& target) {
+  StepConfig best;
+  double least = factors.suit_gemm ? estimate_step_by_cublas(problem, factors, target) : INFINITY;
   for (int groups = 1; groups <= kProductWarps; groups *= 2) {
     const double time = estimate_step_in_tiles(problem, factors, target, groups);
-    // On a small card too, packing cannot repay a batch that reads each weight once.
-    const bool is_small = !best && problem.batch <= kMaxColumns * step_tiles(true);
-    if (time >= least && !is_small) continue;
+    if (time >= least) continue;
     least = time;
     best = {groups};
   }
@@ -237,7 +294,7 @@ std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Targe
 }
 
 Config choose_config(const Problem& problem, Pass pass, const Target& target) {
-  Config best;
+  Config best{.gathers = can_gather(problem)};
   double least = estimate_stepwise(problem, pass, target);
   if (problem.projects) least -= estimate_folding(problem, pass, target);
   for (const Plan& plan : candidate_plans(problem, pass, target)) {

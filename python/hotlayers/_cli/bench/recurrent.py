@@ -61,6 +61,12 @@ STREAM_SHAPES = {
     "beam": Shape(16, 256, 1024, 1024, 2, False, feed="stream"),
 }
 PACKED_SHAPES = {"tagger": Shape(200, 256, 300, 512, 2, True, feed="packed")}
+PADDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "full": torch.ones_like,
+    "even": lambda i: i / len(i),
+    "skewed": lambda i: i**-0.6,
+}
+"""The share of the steps that sequence i has, counted from 1."""
 MODULES = {"hotlayers": nn, "torch": torch.nn}
 TYPES = {
     "float16": (torch.float16, 3e-3),
@@ -112,6 +118,37 @@ def prepare(device: torch.device, shape: Shape, kind: str, training: bool, libra
     return lambda: torch.autograd.grad(run(module, x), [x, *module.parameters()], output_grad)
 
 
+def prepare_padded(
+    device: torch.device, shape: Shape, padding: str, training: bool, library: str
+) -> Call:
+    """Our LSTM with its lengths on the device, or for `host lengths` on the host."""
+    torch.manual_seed(0)
+    dtype, tolerance = TYPES["float16"]
+    layer = nn.LSTM(*shape[2:5], bidirectional=shape.bidirectional, device=device, dtype=dtype)
+    x = torch.randn(shape[:3], device=device, dtype=dtype, requires_grad=True)
+    shares = PADDINGS[padding](torch.randperm(shape.batch) + 1.0)
+    on_host = (shape.steps * shares).long().clamp(min=1)
+    lengths = on_host.to(device) if library == "hotlayers" else on_host
+    with torch.no_grad():
+        expected = layer(x, lengths=on_host)[0]
+    output_grad = torch.randn_like(expected)
+
+    def run() -> Any:
+        with torch.set_grad_enabled(training):
+            output = layer(x, lengths=lengths)[0]
+        if training:
+            torch.autograd.grad(output, [x, *layer.parameters()], output_grad)
+        return output.detach()
+
+    # An eager call would read the lengths back.
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = run()
+    graph.replay()
+    if not (error := relative_error(output, expected)) < tolerance:
+        raise ValueError(f"{library} differs from the reference by {error:.1e}")
+    return run
+
+
 def _feed(shape: Shape, padded: Tensor) -> tuple[Tensor, Callable[[Any, Tensor], Any]]:
     """The input, and what runs a layer on it. A stream gives its last step's output alone."""
     if shape.feed == "packed":
@@ -144,6 +181,13 @@ def lstm_cases(device: torch.device, scans: Path | None) -> Iterator[Case]:
     yield from _cases(device, "Narrow LSTM", NARROW_SHAPES, _TRAINING)
     yield from _cases(device, "Streamed LSTM", STREAM_SHAPES, _INFERENCE)
     yield from _cases(device, "Packed LSTM", PACKED_SHAPES, everything)
+    if device.type != "cuda":
+        return
+    for what, padding in itertools.product(("inference", "training"), PADDINGS):
+        shape, training = PACKED_SHAPES["tagger"], what == "training"
+        call = functools.partial(prepare_padded, device, shape, padding, training)
+        title = f"Padded LSTM, {what}, float16"
+        yield Case(title, padding, ["hotlayers", "host lengths"], call, graph_time)
 
 
 def gru_cases(device: torch.device, scans: Path | None) -> Iterator[Case]:
