@@ -87,16 +87,15 @@ auto operation_of(const Gemm& gemm, bool allow_tf32) {
   return owner;
 }
 
-/// What all the rows of the three operands are aligned to, up to 16 bytes.
-uint32_t alignment_of(const Gemm& gemm) {
-  uint64_t bits = 16;
-  for (const GemmOperand* each : {&gemm.a, &gemm.b, &gemm.c}) {
-    const bool is_wide = each == &gemm.c && gemm.wide_result;
-    const int64_t stride = each->column_stride == 1 ? each->row_stride : each->column_stride;
-    bits |= reinterpret_cast<uintptr_t>(each->data) |
-            stride * size_of(is_wide ? accumulator_type(gemm.dtype) : gemm.dtype);
-  }
-  return 1U << std::countr_zero(bits);
+/// The bytes that all the rows of a, b and c are aligned to, up to 16.
+std::array<uint32_t, 3> alignments_of(const Gemm& gemm) {
+  const auto of = [](const GemmOperand& operand, DType dtype) {
+    const int64_t stride = operand.column_stride == 1 ? operand.row_stride : operand.column_stride;
+    const uint64_t bits = reinterpret_cast<uintptr_t>(operand.data) | stride * size_of(dtype) | 16;
+    return 1U << std::countr_zero(bits);
+  };
+  return {of(gemm.a, gemm.dtype), of(gemm.b, gemm.dtype),
+          of(gemm.c, gemm.wide_result ? accumulator_type(gemm.dtype) : gemm.dtype)};
 }
 
 auto preference_of(const Gemm& gemm) {
@@ -111,11 +110,11 @@ auto preference_of(const Gemm& gemm) {
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{gemm.workspace.size()});
   // The other schemes round partial sums to the result's type.
   set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-  for (const auto operand :
-       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
-    set(operand, alignment_of(gemm));
-  }
+  const auto [a, b, c] = alignments_of(gemm);
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, b);
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, a);
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, c);
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, c);
   return owner;
 }
 
@@ -160,7 +159,7 @@ Plan cached_plan(const Context& context, const Gemm& gemm) {
                       each.column_stride};
   };
   const std::tuple key(layout(gemm.a), layout(gemm.b), layout(gemm.c), gemm.dtype, gemm.batch,
-                       gemm.wide_result, alignment_of(gemm), gemm.workspace.size(),
+                       gemm.wide_result, alignments_of(gemm), gemm.workspace.size(),
                        context.allow_tf32, context.device.index);
   // It is never destroyed, since cuBLAS may be gone by then.
   static auto& cache = *new TuningCache<std::decay_t<decltype(key)>, Plan>;

@@ -321,6 +321,9 @@ TEST_P(Lstm, EveryPlanIsRight) {
   check_every_plan(LstmCase({8, 44, 1, kBoth}, 3, 3, random_).packed(), DType::kFloat16, false);
   check_every_plan({{8, 44, 1, kBoth, true, 12}, 3, 3, random_}, DType::kFloat16, false);
   check_every_plan({{8, 44, 2}, 3, 3, random_}, DType::kFloat16, false);
+  check_every_plan({{8, 140, 1, kBoth}, 11, 9, random_}, DType::kFloat16, false);
+  check_every_plan(LstmCase({8, 70, 2}, 19, 5, random_, CellKind::kGru).packed(), DType::kFloat32,
+                   true);
   check_every_plan(LstmCase({8, 44, 2, kReverse}, 5, 3, random_, CellKind::kGru).packed(),
                    DType::kFloat16, false);
   check_every_plan({{8, 44, 2, kForward, true, 12}, 5, 3, random_}, DType::kFloat16, false);
@@ -355,7 +358,7 @@ TEST_P(Lstm, EveryPlanIsRightAtScale) {
   check_every_plan(LstmCase({8, 60, 3, kReverse, true, 20}, 20, 19, random_).packed(),
                    DType::kFloat16, false);
   check_every_plan({{8, 100, 1, kBoth}, 20, 70, random_}, DType::kFloat16, false, true);
-  for (const int units : {7, 20, 64}) {
+  for (const int units : {7, 20, 64, 128}) {
     check_every_plan({{8, units, 1, kBoth}, 20, 5, random_}, DType::kFloat32, true);
     check_every_plan({{8, 2 * units}, 20, 5, random_, CellKind::kGru}, DType::kBFloat16, false);
   }

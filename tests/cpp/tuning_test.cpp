@@ -5,6 +5,7 @@
 #include "harness.h"
 #include "ops/conv2d/tuning.h"
 #include "ops/lstm/passes.h"
+#include "ops/lstm/step_tuning.h"
 #include "ops/lstm/tuning.h"
 #include "ops/norm/tuning.h"
 #include "ops/sparse_conv/weight_grad_tuning.h"
@@ -218,17 +219,22 @@ TEST(Tuning, CountsTheBytesOfAStepwiseLoopsCells) {
   EXPECT_TRUE(is_stepwise(Pass::kBackward, 512, 384));
 }
 
-TEST(Tuning, TakesASingleStepInTilesUnlessCublasRepaysItsLaunches) {
-  const auto groups = [](int batch, int units, lstm_detail::StepFactors factors) {
-    return choose_step(lstm_problem(DType::kFloat16, batch, units, 1), factors, {kH100}).groups;
+TEST(Tuning, TakesASingleStepInTilesUnlessItsBatchIsLarge) {
+  using namespace lstm_detail;
+  const auto way = [](int batch, int units, StepFactors factors, DType dtype = DType::kFloat16) {
+    const StepConfig config = choose_step(lstm_problem(dtype, batch, units, 1), factors, {kH100});
+    if (config.is_staged) return "staged";
+    return config.groups > 0 ? "tiles" : "cuBLAS";
   };
-  for (const lstm_detail::StepFactors factors :
-       {lstm_detail::StepFactors{}, {.has_wide_weights = true}, {.are_aligned = false}}) {
-    EXPECT_EQ(groups(1, 128, factors), 1);
-    EXPECT_GT(groups(512, 128, factors), 0);
-    EXPECT_EQ(groups(4096, 2048, factors), 0);
+  for (const StepFactors factors : {StepFactors{}, {.has_wide_weights = true}, {.unaligned = 1}}) {
+    EXPECT_STREQ(way(1, 128, factors), "tiles");
+    EXPECT_STREQ(way(256, 128, factors), "tiles");
+    EXPECT_STREQ(way(4096, 2048, factors), factors.unaligned > 0 ? "staged" : "cuBLAS");
   }
-  EXPECT_GT(groups(4096, 2048, {.suit_gemm = false}), 0);
+  EXPECT_STREQ(way(4096, 256, {.has_wide_weights = true}), "staged");
+  EXPECT_STREQ(way(4096, 2048, {.unaligned = 1}, DType::kFloat32), "cuBLAS");
+  EXPECT_STRNE(way(4096, 64, {}, DType::kFloat64), "staged");
+  EXPECT_STREQ(way(4096, 2048, {.suit_gemm = false}), "tiles");
 }
 
 TEST(Tuning, GathersTheRealRowsOfALargeBatchWhoseLengthsAreOnTheDevice) {
@@ -252,12 +258,13 @@ TEST(Tuning, KeepsANarrowLayersCellsInTheWarpsOfItsProducts) {
   using namespace lstm_detail;
   const auto is_in_warps = [](DType dtype, int units, bool allow_tf32, Pass pass = Pass::kForward) {
     const Problem problem = lstm_problem(dtype, 32, units, 1);
-    return lstm_detail::choose_config(problem, pass, {kH100, allow_tf32}).scope == Scope::kWarps;
+    return lstm_detail::choose_config(problem, pass, {kH100, allow_tf32}).in_warps;
   };
   EXPECT_TRUE(is_in_warps(DType::kFloat16, 128, false));
-  EXPECT_FALSE(is_in_warps(DType::kFloat16, 129, false));
+  EXPECT_TRUE(is_in_warps(DType::kFloat16, 256, false));
+  EXPECT_FALSE(is_in_warps(DType::kFloat16, 257, false));
   EXPECT_TRUE(is_in_warps(DType::kFloat32, 64, true));
-  EXPECT_FALSE(is_in_warps(DType::kFloat32, 65, true));
+  EXPECT_FALSE(is_in_warps(DType::kFloat32, 129, true));
   EXPECT_FALSE(is_in_warps(DType::kFloat32, 64, false));
   EXPECT_FALSE(is_in_warps(DType::kFloat16, 64, false, Pass::kBackward));
 }

@@ -83,7 +83,7 @@ def test_compiled_code_that_may_size_by_values_keeps_no_padding_in_the_reserve(d
                 with_gradients(each(x, lengths=lengths)[:1], inputs) for each in (compiled, layer)
             )
             assert_all_close(actual, expected, TOLERANCE[torch.float32])
-        with pytest.raises(ValueError, match=r"lengths\[1\] is -99"):
+        with pytest.raises((ValueError, RuntimeError), match=r"lengths\[1\] is -99"):
             compiled(x, lengths=torch.tensor([1, -99, 1, 1]))
     assert [(kept[0] - each) / (5 * 16 * 4) for each in kept] == [0, 3, 40]
 

@@ -10,12 +10,34 @@ namespace hotlayers::lstm_detail {
 
 inline constexpr int kChunkSteps = 8;
 
+/// What a block of a team without tiles has of a layer.
+struct BlockShare {
+  int direction, first_unit;
+  /// The team has so many `columns`, which are the sequences from this place on.
+  int first_place, columns;
+
+  __device__ BlockShare(const Recurrence& layer, const Plan& plan)
+      : direction(blockIdx.x / plan.blocks % layer.directions),
+        first_unit(blockIdx.x % plan.blocks * plan.units),
+        first_place(blockIdx.x / plan.blocks / layer.directions * plan.columns),
+        columns(min(plan.columns, layer.batch - first_place)) {}
+
+  /// It is past the batch for any further column.
+  __device__ int sequence_of(const Recurrence& layer, int column) const {
+    return column < columns ? layer.sequence_at(first_place + column) : layer.batch;
+  }
+};
+
 /// Moves a block's rows between global and shared memory, a *chunk* of steps at a time, so that a
-/// step itself needs no address in global memory. The block has `kColumns` sequences and two
-/// threads for each unit, and each thread moves a part of one step of one or two of them. All the
-/// warps wait meanwhile, so what that needs of the layer is kept in registers.
-template <class T, int kUnits, int kColumns>
+/// step itself needs no address in global memory. Each thread moves eight units of one step of one
+/// or two sequences. All the warps wait meanwhile, so what that needs of the layer is kept in
+/// registers.
+template <class T, class Team>
 class Chunks {
+  static constexpr int kUnits = Team::kMostUnits, kColumns = Team::kColumns;
+  /// The threads that move the same units of one step.
+  static constexpr int kGroups = gpu::kWarpSize / Team::kUnitsOfWarp;
+
   /// The padding puts neighbouring sequences in different banks.
   struct GatesRow {
     Gates<T> units[kUnits];
@@ -33,32 +55,34 @@ class Chunks {
     ResultsRow results[kChunkSteps][kColumns];
   };
 
-  /// Commits copies of the first two chunks' gates. See Recurrence::sequence_at for the place.
-  __device__ Chunks(const Recurrence& layer, int direction, int first_place, Storage& storage)
-      : lanes_(blockDim.x / (2 * kChunkSteps)),
+  /// Commits copies of the first two chunks' gates.
+  __device__ Chunks(const Recurrence& layer, const BlockShare& share, Storage& storage)
+      : lanes_(blockDim.x / (kGroups * kChunkSteps)),
         lane_(threadIdx.x % lanes_),
-        step_(threadIdx.x / lanes_ / 2),
-        parts_(
-            pinned(ceil_div(max(layer.padded_units() / kVectorWidth * kParts - lane_, 0), lanes_))),
-        units_(pinned(layer.padded_units() - unit())),
-        outputs_(pinned(layer.sequences.units - unit())),
-        reversed_(pinned<int>(layer.is_reversed(direction))),
+        step_(threadIdx.x / lanes_ / kGroups),
+        parts_(pinned(ceil_div(
+            max((layer.padded_units() - share.first_unit) / kVectorWidth * kParts - lane_, 0),
+            lanes_))),
+        units_(pinned(layer.padded_units() - share.first_unit - unit())),
+        outputs_(pinned(layer.sequences.units - share.first_unit - unit())),
+        reversed_(pinned<int>(layer.is_reversed(share.direction))),
         rows_per_position_(pinned(layer.rows_per_position())),
         first_rows_(pinned(layer.lengths.first_rows)),
-        gates_(layer, layer.gates, direction, lane_ * 16 / sizeof(Gates<T>)),
-        cells_(layer, layer.cells, direction, unit()),
+        gates_(layer, layer.gates, share.direction,
+               share.first_unit + lane_ * 16 / sizeof(Gates<T>)),
+        cells_(layer, layer.cells, share.direction, share.first_unit + unit()),
         position_stride_(pinned(layer.sequences.position_stride)),
         unit_stride_(pinned(layer.sequences.unit_stride)) {
-    const int first_column = threadIdx.x / lanes_ % 2 * kOwnColumns;
+    const int first_column = threadIdx.x / lanes_ % kGroups * kOwnColumns;
     staged_ = reinterpret_cast<uint4*>(&storage.gates[0][step_][first_column]) + lane_;
     results_ = &storage.results[step_][first_column];
 #pragma unroll
     for (int i = 0; i < kOwnColumns; ++i) {
       Column& column = columns_[i];
-      column.sequence = layer.sequence_at(first_place + first_column + i);
+      column.sequence = share.sequence_of(layer, first_column + i);
       column.length = pinned(column.sequence < layer.batch ? layer.length_of(column.sequence) : -1);
-      column.output =
-          pinned(&layer.sequences.at<T>(origin_of(layer), column.sequence, direction, unit()));
+      column.output = pinned(&layer.sequences.at<T>(origin_of(layer), column.sequence,
+                                                    share.direction, share.first_unit + unit()));
 #pragma unroll
       for (int chunk = 0; chunk < 3; ++chunk) column.positions[chunk] = position_of(column, chunk);
     }
@@ -100,7 +124,7 @@ class Chunks {
 
  private:
   using Values = gpu::Vector<T, kVectorWidth>;
-  static constexpr int kOwnColumns = kColumns / 2;
+  static constexpr int kOwnColumns = kColumns / kGroups;
   /// The packets of 16 bytes in the gates of a thread's units. The threads of a row take its
   /// packets in turn.
   static constexpr int kParts = kVectorWidth * sizeof(Gates<T>) / 16;

@@ -37,8 +37,11 @@ template void for_each_cuda(const Context&, DType, const PreviousOutputs&);
 template void for_each_cuda(const Context&, DType, const AddParts&);
 template void for_each_cuda(const Context&, DType, const LstmStep<1>&);
 template void for_each_cuda(const Context&, DType, const GruStep<1>&);
-template void for_each_cuda(const Context&, DType, const FinishProducts<SingleCells>&);
-template void for_each_cuda(const Context&, DType, const FinishProducts<SingleProjection>&);
+template void for_each_cuda(const Context&, DType, const FinishProducts<SingleCells, 1>&);
+template void for_each_cuda(const Context&, DType, const FinishProducts<SingleCells, kStepWidth>&);
+template void for_each_cuda(const Context&, DType, const FinishProducts<SingleProjection, 1>&);
+template void for_each_cuda(const Context&, DType,
+                            const FinishProducts<SingleProjection, kStepWidth>&);
 template void for_each_cuda(const Context&, DType, const ProjectionStep<1>&);
 template void for_each_cuda(const Context&, DType, const LstmGradStep<1>&);
 template void for_each_cuda(const Context&, DType, const GruGradStep<1>&);

@@ -8,7 +8,7 @@ namespace hotlayers::lstm_detail {
 namespace {
 
 int count_resident(const Plan& plan, const DeviceFacts& device) {
-  if (plan.scope == Scope::kWarps) {
+  if (plan.scope == Scope::kBlock && plan.in_warps) {
     return device.multiprocessors * (kProductWarps * kWarpUnits / plan.units);
   }
   if (plan.scope == Scope::kBlock) return plan.blocks == 1 ? device.multiprocessors : 0;
@@ -26,8 +26,9 @@ int count_buffers(const Config& config) {
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, const Config& config) {
-  constexpr std::array kNames{"stepwise", "warps", "block", "cluster", "grid"};
+  constexpr std::array kNames{"stepwise", "block", "cluster", "grid"};
   out << kNames.at(static_cast<size_t>(config.scope)) << (config.folds ? ", folded" : "");
+  if (config.in_warps) out << ", in warps";
   if (config.gathers) out << ", gathered";
   if (config.overlap > 1) out << ", " << config.overlap << " layers by " << config.window;
   if (config.scope == Scope::kStepwise) return out;

@@ -11,8 +11,8 @@
 
 namespace hotlayers::lstm_detail {
 
-/// How far a team reaches. kWarps is a block whose warps each hold all the weights of their units.
-enum class Scope { kStepwise, kWarps, kBlock, kCluster, kGrid };
+/// How far a team reaches.
+enum class Scope { kStepwise, kBlock, kCluster, kGrid };
 
 struct Config {
   Scope scope = Scope::kStepwise;
@@ -27,6 +27,8 @@ struct Config {
   /// Whether the device sorts the sequences and lists their real rows, for a padded batch whose
   /// layers do not overlap. See RowProducts.
   bool gathers = false;
+  /// Whether the warps that multiply also update the cells. See warp_loop.cuh.
+  bool in_warps = false;
 };
 
 std::ostream& operator<<(std::ostream& out, const Config& config);
@@ -55,7 +57,8 @@ inline constexpr int kRingSlots = 32;
 /// than this many, the last of them and the rest are *spilled* to shared memory.
 constexpr int register_slices(bool exact) { return exact ? 6 : 8; }
 
-/// The most slices of a layer in Scope::kWarps.
+/// The most slices of a layer whose cells are in the warps of one block. A cluster takes twice
+/// that.
 inline constexpr int kMaxWarpSlices = register_slices(false);
 
 /// All that follows from a config, for a problem with at least one sequence.

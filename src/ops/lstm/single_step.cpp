@@ -73,55 +73,6 @@ void multiply_on_cpu(const Factors& factors, int batch, const Matrix& products, 
   }
 }
 
-/// Describes the caller's tensors and ours as matrices.
-class Matrices {
- public:
-  explicit Matrices(const Problem& problem) : problem_(problem) {}
-
-  Matrix of(Buffer buffer, int columns, int64_t stride, int64_t column_stride = 1) const {
-    if (buffer.data == nullptr) return {};
-    const bool is_whole = column_stride == 1 && columns * size_of(problem_.dtype) % 16 == 0;
-    return {buffer, columns, stride, column_stride,
-            is_whole && is_aligned(buffer.data) && stride * size_of(type_of(buffer)) % 16 == 0};
-  }
-
-  /// The last two axes, at an `index` along the first if there are three. A vector is one row.
-  Matrix of(const OptionalView& view, int index = 0) const {
-    if (!view) return {};
-    const int last = view->shape.size() - 1;
-    const auto columns = static_cast<int>(view->shape[last]);
-    return of(
-        {advance(view->data, index * view->strides[0], view->dtype), view->dtype != problem_.dtype},
-        columns, last == 0 || view->shape[last - 1] == 1 ? columns : view->strides[last - 1],
-        columns == 1 ? 1 : view->strides[last]);
-  }
-
-  /// Ours, of [B][D][width].
-  Matrix of_directions(void* buffer, int width) const {
-    return of({buffer}, problem_.directions * width, int64_t{problem_.directions} * width);
-  }
-
-  /// The columns that belong to one direction.
-  Matrix part(const Matrix& all, int direction) const {
-    const int width = all.columns / problem_.directions;
-    const int64_t first = direction * width * all.column_stride;
-    return of({advance(all.buffer.data, first, type_of(all.buffer)), all.buffer.wide}, width,
-              all.stride, all.column_stride);
-  }
-
-  /// Without the padding of a buffer of ours.
-  Matrix unpadded(const Matrix& padded, int columns) const {
-    return of(padded.buffer, columns, padded.stride);
-  }
-
-  DType type_of(Buffer buffer) const {
-    return buffer.wide ? accumulator_type(problem_.dtype) : problem_.dtype;
-  }
-
- private:
-  const Problem& problem_;
-};
-
 struct Scratch {
   int32_t* lengths;
   /// The layers write their outputs to each in turn.
@@ -258,17 +209,21 @@ class SingleStep {
     if constexpr (kHasCuda) {
       if (groups > 0) return step_in_tiles(context_, problem_.dtype, work, groups);
     }
-    FinishProducts<Work> finish{work};
+    std::array<Matrix, 2> products;
     for (size_t i = 0; i < work.factors.size(); ++i) {
       const Factors& factors = work.factors.at(i);
       if (factors.rows.columns == 0) continue;
       const size_t which = std::min<size_t>(i, 1);
       const int gates = Work::kRows - (factors.gap < Work::kRows ? 1 : 0);
-      finish.products.at(which) = {
+      products.at(which) = {
           {scratch_.products.at(which)}, gates * work.width, scratch_.product_stride};
-      multiply(factors, i, finish.products.at(which), i > which);
+      multiply(factors, i, products.at(which), i > which);
     }
-    for_each(context_, problem_.dtype, finish);
+    // A GPU finishes few cells sooner with a thread for each.
+    if (context_.device.is_cuda() && int64_t{work.batch} * work.width < 1 << 18) {
+      return for_each(context_, problem_.dtype, FinishProducts<Work, 1>{work, products});
+    }
+    for_each(context_, problem_.dtype, FinishProducts<Work, kStepWidth>{work, products});
   }
 
   void multiply(const Factors& factors, size_t factor, const Matrix& products,
@@ -286,6 +241,9 @@ class SingleStep {
     // The rows go to the weights' type. TF32 has at least the precision of either 16-bit one.
     const bool serves =
         factors.rows.suits_gemm() && factors.rows.buffer.wide == weights.buffer.wide;
+    // With room to split an unaligned product, cuBLAS may choose a kernel that takes five times as
+    // long.
+    const auto workspace = weights.is_aligned ? scratch_.gemm_workspace : std::span<std::byte>();
     Context context = context_;
     context.allow_tf32 |= weights.buffer.wide;
     plan_gemm(context, {.dtype = matrices_.type_of(weights.buffer),
@@ -296,7 +254,7 @@ class SingleStep {
                         .c = operand(products, batch),
                         .wide_result = true,
                         .accumulate = accumulate,
-                        .workspace = scratch_.gemm_workspace})();
+                        .workspace = workspace})();
   }
 
   const Context& context_;
@@ -312,16 +270,21 @@ class SingleStep {
   const Matrices matrices(problem);
   // The width of a direction's outputs also places the second part of a later layer's input.
   const bool is_whole = problem.outputs * size_of(problem.dtype) % 16 == 0;
-  StepFactors all{.are_aligned = is_whole && matrices.of(inputs.input).is_aligned};
+  StepFactors all;
+  double columns = 0;
+  const auto add = [&](const ConstTensorView& view, bool has_aligned_rows) {
+    const Matrix matrix = matrices.of(view);
+    columns += matrix.columns;
+    all.unaligned += matrix.is_aligned && has_aligned_rows ? 0 : matrix.columns;
+    all.has_wide_weights |= matrix.buffer.wide;
+    all.suit_gemm &= matrix.suits_gemm();
+  };
   for (int index = 0; const Weights& each : weights) {
-    all.are_aligned &= matrices.of(inputs.initial_hidden, index++).is_aligned;
-    for (const OptionalView& view : {{each.input}, {each.recurrent}, each.projection}) {
-      const Matrix matrix = matrices.of(view);
-      all.are_aligned &= matrix.is_aligned;
-      all.has_wide_weights |= matrix.buffer.wide;
-      all.suit_gemm &= matrix.suits_gemm();
-    }
+    add(each.input, index < problem.directions ? matrices.of(inputs.input).is_aligned : is_whole);
+    add(each.recurrent, matrices.of(inputs.initial_hidden, index++).is_aligned);
+    if (each.projection) add(*each.projection, true);
   }
+  all.unaligned /= columns;
   return all;
 }
 

@@ -7,68 +7,14 @@
 #include <span>
 
 #include "ops/lstm/cell.h"
+#include "ops/lstm/matrix.h"
 #include "ops/lstm/problem.h"
-#include "ops/lstm/transfers.h"
-#include "ops/lstm/tuning.h"
+#include "ops/lstm/step_tuning.h"
 
 // A stream's call of one step uses each weight once, so packing them would cost more than the step.
 // This path reads the weights and the state where they lie, and writes the results where they go.
 
 namespace hotlayers::lstm_detail {
-
-/// A matrix of the caller's or of ours. One that is absent has no columns.
-struct Matrix {
-  Buffer buffer{};
-  int columns = 0;
-  int64_t stride = 0, column_stride = 1;
-  /// Whether each row is contiguous, starts at a multiple of 16 bytes, and is a multiple of 16 in
-  /// the input's type.
-  bool is_aligned = true;
-
-  bool suits_gemm() const { return column_stride == 1 && stride >= columns; }
-
-  /// Past the last column it gives zeros, and stores nothing.
-  template <class T, class Real, int kWidth>
-  HOTLAYERS_HOST_DEVICE AlignedVector<Real, kWidth> load(int row, int column) const {
-    return buffer.wide ? read<Real, kWidth>(row, column)
-                       : read<T, kWidth>(row, column).template as<Real>();
-  }
-  template <class T, class Real, int kWidth>
-  HOTLAYERS_HOST_DEVICE void store(int row, int column,
-                                   const AlignedVector<Real, kWidth>& values) const {
-    buffer.wide ? write(row, column, values) : write(row, column, values.template as<T>());
-  }
-
-  template <class Stored, int kWidth>
-  HOTLAYERS_HOST_DEVICE AlignedVector<Stored, kWidth> read(int row, int column) const {
-    const int64_t first = row * stride + column * column_stride;
-    if (has_vector<kWidth>(column)) return AlignedVector<Stored, kWidth>::at(buffer.data, first);
-    AlignedVector<Stored, kWidth> values{};
-    for (int i = 0; i < kWidth; ++i) {
-      if (column + i < columns)
-        values[i] = static_cast<Stored*>(buffer.data)[first + i * column_stride];
-    }
-    return values;
-  }
-  template <class Stored, int kWidth>
-  HOTLAYERS_HOST_DEVICE void write(int row, int column,
-                                   const AlignedVector<Stored, kWidth>& values) const {
-    const int64_t first = row * stride + column * column_stride;
-    if (has_vector<kWidth>(column)) {
-      AlignedVector<Stored, kWidth>::at(buffer.data, first) = values;
-      return;
-    }
-    for (int i = 0; i < kWidth; ++i) {
-      if (column + i < columns)
-        static_cast<Stored*>(buffer.data)[first + i * column_stride] = values[i];
-    }
-  }
-
-  template <int kWidth>
-  HOTLAYERS_HOST_DEVICE bool has_vector(int column) const {
-    return kWidth > 1 && is_aligned && column % kWidth == 0 && column + kWidth <= columns;
-  }
-};
 
 /// A row for each sequence, and the weights that multiply it. Both are rounded to the input's type
 /// first if they are wide, as packing would round them. cuBLAS rounds wide weights to TF32 instead.
@@ -202,19 +148,19 @@ struct SingleProjection : SingleWork<1, 1> {
 
 /// Finishes work whose products have been made. They are wide, and in the order of the weights'
 /// rows. The first factor has a matrix of them, and the others share a second.
-template <class Work>
+template <class Work, int kWidth>
 struct FinishProducts {
   Work work;
   std::array<Matrix, 2> products;
 
-  int64_t count() const { return int64_t{work.batch} * work.padded_width() / kStepWidth; }
+  int64_t count() const { return int64_t{work.batch} * work.padded_width() / kWidth; }
 
   template <class Numerics>
   HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
     using Real = typename Numerics::Real;
-    const auto sequence = static_cast<int>(index * kStepWidth / work.padded_width());
-    const auto unit = static_cast<int>(index * kStepWidth % work.padded_width());
-    std::array<AlignedVector<Real, kStepWidth>, Work::kRows> sums{};
+    const auto sequence = static_cast<int>(index * kWidth / work.padded_width());
+    const auto unit = static_cast<int>(index * kWidth % work.padded_width());
+    std::array<AlignedVector<Real, kWidth>, Work::kRows> sums{};
     for (size_t which = 0; which < std::min(products.size(), work.factors.size()); ++which) {
       work.template add_sums<Real>(products[which], sequence, work.factors[which], unit, sums);
     }

@@ -3,23 +3,39 @@
 // The weights get there through registers, where they are rounded to the input's type, so they may
 // be wide or unaligned. The next trip loads while this one is multiplied.
 
+#include <cute/arch/copy_sm75.hpp>
+
 #include "gpu/async_copy.cuh"
 #include "ops/lstm/numerics.cuh"
 #include "ops/lstm/single_step.h"
+#include "ops/lstm/team.cuh"
 #include "ops/lstm/tile_sums.cuh"
 
 namespace hotlayers::lstm_detail {
 namespace {
 
-/// A trip of 16 rows. Each half holds packet t of row g at 4g + t, as lane (g, t) multiplies it.
-using Panel = uint4[2][gpu::kWarpSize];
+/// A trip of 16 rows.
+struct Panel {
+  uint4 packets[kWarpUnits * 4];
+
+  /// The swizzle puts the same packet of eight rows in different banks.
+  __device__ uint4* at(int row, int packet) { return packets + 4 * row + (packet ^ row / 2 % 4); }
+
+  /// Each lane names a packet, and gets a word of each eight lanes' matrix, as a product takes it.
+  __device__ uint4 load_matrices(int row, int packet) {
+    uint4 words;
+    cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(at(row, packet)),
+                                  words.x, words.y, words.z, words.w);
+    return words;
+  }
+};
 
 /// A warp loads one panel of each operand. Its weights are one gate of 16 units.
 struct Stage {
   Panel weights[kProductWarps], rows[kProductWarps];
 };
 
-/// A warp's panel of weights, on its way through registers. Past its last row it repeats that one.
+/// A warp's panel of weights, on its way through registers.
 template <class T, class Stored, bool kIsAligned>
 class WeightPanel {
   static constexpr int kWidth = kIsAligned ? kPacket<T> : 1;
@@ -28,40 +44,48 @@ class WeightPanel {
   using Piece = gpu::Vector<Stored, kWidth>;
 
  public:
-  __device__ WeightPanel(const Matrix& weights, int first_row, int last_row)
-      : weights_(weights),
-        first_(static_cast<const Stored*>(weights.buffer.data) + first_row * weights.stride),
-        last_(last_row - first_row) {}
+  /// It reads so many `rows`. The others give sums that nobody uses.
+  __device__ WeightPanel(const Matrix& weights, int first_row, int rows)
+      : from_(pinned(static_cast<const Stored*>(weights.buffer.data) +
+                     (first_row + row()) * weights.stride + column())),
+        stride_(kRowsAtOnce * weights.stride),
+        rows_(pinned(rows - int(row()))),
+        left_(pinned(weights.columns - int(column()) + kTripDepth<T>)) {}
 
-  __device__ void load(int trip) {
-    const int k = trip * kTripDepth<T> + gpu::lane_index() % kRowLanes * kWidth;
-    is_inside_ = k < weights_.columns;
-    if (!is_inside_) return;
+  /// Takes the next trip.
+  __device__ void load() {
+    left_ -= kTripDepth<T>;
+    const int rows = left_ > 0 ? rows_ : 0;
+    const Stored* from = from_;
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const uint32_t row = min(i * kRowsAtOnce + gpu::lane_index() / kRowLanes, last_);
-      pieces_[i].load(first_ + k + row * weights_.stride);
+    for (int i = 0; i < kLoads; ++i, from = pinned(from + stride_)) {
+      if (i * kRowsAtOnce < rows) pieces_[i].load(in_global(from));
     }
+    from_ += kTripDepth<T>;
   }
 
   __device__ void store(Panel& panel) const {
-    auto* to = reinterpret_cast<gpu::Vector<T, kWidth>*>(panel) + gpu::lane_index();
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const Piece piece = is_inside_ ? pieces_[i].get() : Piece{};
+      const Piece piece = left_ > 0 ? pieces_[i].get() : Piece{};
+      T* to = reinterpret_cast<T*>(panel.at(i * kRowsAtOnce + row(), column() / kPacket<T>)) +
+              column() % kPacket<T>;
       if constexpr (std::is_same_v<T, Stored>) {
-        to[i * gpu::kWarpSize] = piece;
+        piece.store(to);
       } else {
-        to[i * gpu::kWarpSize] = gpu::convert<T>(piece);
+        gpu::convert<T>(piece).store(to);
       }
     }
   }
 
  private:
-  const Matrix& weights_;
-  const Stored* first_;
-  int last_;
-  bool is_inside_;
+  __device__ static unsigned row() { return threadIdx.x % gpu::kWarpSize / kRowLanes; }
+  __device__ static unsigned column() { return threadIdx.x % kRowLanes * kWidth; }
+
+  const Stored* from_;
+  int64_t stride_;
+  /// Both count from this lane's own.
+  int rows_, left_;
   gpu::Fetched<Piece> pieces_[kLoads];
 };
 
@@ -127,15 +151,28 @@ class StagedStep {
   template <class Weights>
   __device__ __forceinline__ void add(const Factors& factors) {
     const int warp = gpu::warp_index();
-    const int gate_row = factors.gate_of(warp % kGates) * work_.width;
-    const int unit = min(first_unit_ + warp / kGates * kWarpUnits, work_.width - 1);
-    Weights weights(factors.weights, gate_row + unit, gate_row + work_.width - 1);
+    const int lane = gpu::lane_index();
+    const int unit = first_unit_ + warp / kGates * kWarpUnits;
+    Weights weights(factors.weights, factors.gate_of(warp % kGates) * work_.width + unit,
+                    work_.width - unit);
+
+    const Matrix& rows = factors.rows;
+    const int sequence = first_sequence_ + warp * kWarpUnits + lane / 4, k = lane % 4 * kPacket<T>;
+    const T* first = pinned(static_cast<const T*>(rows.buffer.data) + sequence * rows.stride + k);
     const auto fetch = [&](int trip) {
-      weights.load(trip);
-      fetch_rows(factors.rows, trip, shared_.stages[stage_].rows[warp]);
+      weights.load();
+      const int at = trip * kTripDepth<T>;
+#pragma unroll
+      for (int row = 0; row < kWarpUnits; row += 8) {
+        gpu::copy_or_zero_async(
+            gpu::shared_address(shared_.stages[stage_].rows[warp].at(row + lane / 4, lane % 4)),
+            first + row * rows.stride + at,
+            sequence + row >= work_.batch || at + k >= rows.columns);
+      }
+      __pipeline_commit();
     };
 
-    const int trips = ceil_div(factors.rows.columns, kTripDepth<T>);
+    const int trips = ceil_div(rows.columns, kTripDepth<T>);
     fetch(0);
 #pragma unroll 1
     for (int trip = 0; trip < trips; ++trip) {
@@ -149,29 +186,20 @@ class StagedStep {
     }
   }
 
-  __device__ void fetch_rows(const Matrix& rows, int trip, Panel& panel) const {
-    const int lane = gpu::lane_index(), k = trip * kTripDepth<T> + lane % 4 * kPacket<T>;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int sequence = first_sequence_ + gpu::warp_index() * 16 + half * 8 + lane / 4;
-      gpu::copy_or_zero_async(gpu::shared_address(&panel[half][lane]),
-                              static_cast<const T*>(rows.buffer.data) + sequence * rows.stride + k,
-                              sequence >= work_.batch || k >= rows.columns);
-    }
-    __pipeline_commit();
-  }
-
-  __device__ __forceinline__ void multiply(const Stage& stage, int warp, int gap) {
+  __device__ __forceinline__ void multiply(Stage& stage, int warp, int gap) {
     const int lane = gpu::lane_index();
     gpu::Vector<uint4, Sums::kColumns / 8> columns;
 #pragma unroll
     for (int tile = 0; tile < Sums::kColumns / 8; ++tile) {
-      columns[tile] = stage.rows[warp % kGates * 2 + tile / 2][tile % 2][lane];
+      columns[tile] =
+          stage.rows[warp % kGates * 2 + tile / 2].load_matrices(tile % 2 * 8 + lane % 8, lane / 8);
     }
 #pragma unroll
     for (int gate = 0; gate < kGates; ++gate) {
-      const Panel& weights = stage.weights[warp / kGates * kGates + gate];
-      if (gate != gap) sums_.add(gate, weights[0][lane], weights[1][lane], columns);
+      Panel& weights = stage.weights[warp / kGates * kGates + gate];
+      const uint4 a = weights.load_matrices(lane % 16, lane / 16);
+      const uint4 b = weights.load_matrices(lane % 16, 2 + lane / 16);
+      if (gate != gap) sums_.add(gate, {a.x, a.z, b.x, b.z}, {a.y, a.w, b.y, b.w}, columns);
     }
   }
 

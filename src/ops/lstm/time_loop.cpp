@@ -157,12 +157,12 @@ void TimeLoop::run_wave(const Context& context, const Wave& wave) const {
 void TimeLoop::loop(const Context& context, const Wave& wave) const {
   if constexpr (kHasCuda) {
     if (persistent_) {
-      if (persistent_->scope == Scope::kWarps) return recur_in_warps(context, wave, *persistent_);
-      if (persistent_->scope == Scope::kBlock) return recur_in_blocks(context, wave, *persistent_);
-      if (persistent_->scope == Scope::kGrid) {
-        return recur_in_grid(context, wave, *persistent_, ring_);
+      const Plan& plan = *persistent_;
+      if (plan.scope == Scope::kGrid) return recur_in_grid(context, wave, plan, ring_);
+      if (plan.scope == Scope::kBlock) {
+        return (plan.in_warps ? recur_in_warps : recur_in_blocks)(context, wave, plan);
       }
-      return recur_in_clusters(context, wave, *persistent_);
+      return (plan.in_warps ? recur_in_cluster_warps : recur_in_clusters)(context, wave, plan);
     }
   }
   for (const Recurrence& layer : wave) {

@@ -58,6 +58,8 @@ class TimeLoop {
 
 /// The persistent kernels, one function for each scope.
 void recur_in_warps(const Context& context, const Wave& wave, const Plan& plan);
+HOTLAYERS_HOPPER_ONLY void recur_in_cluster_warps(const Context& context, const Wave& wave,
+                                                  const Plan& plan);
 void recur_in_blocks(const Context& context, const Wave& wave, const Plan& plan);
 HOTLAYERS_HOPPER_ONLY void recur_in_clusters(const Context& context, const Wave& wave,
                                              const Plan& plan);

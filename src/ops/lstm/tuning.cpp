@@ -5,13 +5,10 @@
 #include <cmath>
 #include <optional>
 
+#include "ops/lstm/estimates.h"
+
 namespace hotlayers::lstm_detail {
 namespace {
-
-/// The nanoseconds in which the host launches a product and a cell kernel.
-constexpr double kLaunchPair = 12000;
-/// The least time of a persistent kernel, and of a product in cuBLAS.
-constexpr double kLoadingWeights = 5000, kSmallProduct = 4500;
 
 /// The multiply-adds of a layer's input. Writing a gate takes as long as 200 of them.
 double count_input_products(const Problem& problem) {
@@ -54,16 +51,21 @@ std::optional<Plan> balance(const Problem& problem, Pass pass, Config config,
 
 /// The nanoseconds of a step, if each warp takes its products and then its cells.
 double estimate_step_in_warps(const Problem& problem, const Plan& plan, const Target& target) {
+  if (plan.scope == Scope::kCluster) {
+    return 195 + 140.0 * plan.units / 32 + 17 * plan.columns + (plan.columns > 4 ? 80 : 0);
+  }
   const int teams = std::min(plan.teams, plan.resident_teams) * plan.overlap;
   const int warps = ceil_div(teams, target.device.multiprocessors) * plan.units / kWarpUnits;
   const int slices = plan.units * size_of(problem.dtype) / 32;
-  return 120 + ceil_div(warps, 4) * (10.0 * slices + 12.0 * plan.columns);
+  // Each further warp on a scheduler adds its products.
+  return 70 + 17.5 * slices + 23 * plan.columns +
+         (ceil_div(warps, 4) - 1) * (14 * slices + 5 * plan.columns);
 }
 
 /// The nanoseconds of a step. The figures are fitted to every plan of 25 shapes, in each type, on
 /// an H100.
 double estimate_step(const Problem& problem, Pass pass, const Plan& plan, const Target& target) {
-  if (plan.scope == Scope::kWarps) return estimate_step_in_warps(problem, plan, target);
+  if (plan.in_warps) return estimate_step_in_warps(problem, plan, target);
   const double bytes = 1.0 * plan.columns * plan.vector_bytes;
   double product = 310 + plan.slices * (target.is_exact(problem.dtype) ? 120 : 21);
   product += plan.spilled_slices * 60;
@@ -143,17 +145,6 @@ double estimate(const Problem& problem, Pass pass, const Plan& plan, const Targe
   return time;
 }
 
-/// The nanoseconds of so many multiply-adds in cuBLAS.
-double estimate_products(double count, const Problem& problem, const Target& target) {
-  const double rate = target.is_exact(problem.dtype) ? 170 : 3800.0 / size_of(problem.dtype);
-  return count / rate / target.device.multiprocessors;
-}
-
-/// The nanoseconds in which so many bytes pass through device memory.
-double estimate_bytes(double bytes, const Target& target) {
-  return bytes / 19 / target.device.multiprocessors;
-}
-
 double estimate_stepwise(const Problem& problem, Pass pass, const Target& target) {
   const double weights =
       1.0 * problem.directions * (problem.projects ? kGates + 1 : kGates) * problem.units;
@@ -175,37 +166,6 @@ double estimate_folding(const Problem& problem, Pass pass, const Target& target)
   return 3.5 * kLaunchPair + estimate_products(products, problem, target);
 }
 
-/// The nanoseconds of a single step of one layer in our own kernel. These figures and the next are
-/// fitted to 170 shapes on an H100.
-double estimate_step_in_tiles(const Problem& problem, const StepFactors& factors,
-                              const Target& target, int groups) {
-  const int bytes = size_of(problem.dtype);
-  const bool is_exact = target.is_exact(problem.dtype) || problem.dtype == DType::kFloat64;
-  const double trip = 1050 + (is_exact ? 400 : 0) + (factors.are_aligned ? 0 : 4000.0 / bytes);
-  const double trips = (problem.widest_inputs() + problem.padded_outputs()) * bytes / 64.0;
-  const int64_t blocks = int64_t{ceil_div(problem.units, kWarpUnits)} *
-                         ceil_div(problem.batch, groups * step_tiles(is_exact) * kMaxColumns);
-  const int64_t waves = ceil_div(blocks, int64_t{target.device.multiprocessors});
-  // About half of the time in which the weights come from device memory is hidden.
-  return static_cast<double>(waves) * (1800 + groups * (1400 + trip * trips / kProductWarps)) +
-         estimate_bytes(0.5 * problem.padded_gates() * trips * 64, target);
-}
-
-/// The same by cuBLAS.
-double estimate_step_by_cublas(const Problem& problem, const StepFactors& factors,
-                               const Target& target) {
-  const int widening = factors.has_wide_weights ? 2 : 1;
-  const double slowdown = factors.are_aligned ? widening : 4 * widening;
-  const double weights =
-      1.0 * problem.padded_gates() * (problem.widest_inputs() + problem.padded_outputs());
-  const double bytes =
-      weights * size_of(problem.dtype) * widening + 40.0 * problem.batch * problem.units;
-  const int rows = problem.batch == 1 ? 1 : round_up(problem.batch, 64);
-  const double device = 1.5 * kSmallProduct + estimate_bytes(bytes, target) +
-                        slowdown * estimate_products(weights * rows, problem, target);
-  return std::max(device, (factors.has_wide_weights ? 1.8 : 1.4) * kLaunchPair);
-}
-
 /// Products that gather take up to a third longer than cuBLAS where there is no padding. So they
 /// must be a good share of the time, unless sorting lets later waves of teams end sooner.
 bool gathering_pays(const Problem& problem, Pass pass, const Plan& plan, const Target& target) {
@@ -213,6 +173,33 @@ bool gathering_pays(const Problem& problem, Pass pass, const Plan& plan, const T
   return plan.teams > plan.resident_teams ||
          estimate_products(count_input_products(problem), problem, target) >
              0.3 * estimate(problem, pass, plan, target);
+}
+
+/// Each lane has one cell, or two.
+std::vector<Config> configs_in_warps(const Problem& problem, Pass pass, const Target& target) {
+  std::vector<Config> configs;
+  if (pass == Pass::kBackward || target.is_exact(problem.dtype)) return configs;
+  const int slices = ceil_div(problem.units * size_of(problem.dtype), 32);
+  const auto add = [&](Scope scope, int units, int columns) {
+    configs.push_back({.scope = scope,
+                       .units = units,
+                       .columns = columns,
+                       .tiles = 1,
+                       .folds = problem.projects,
+                       .in_warps = true});
+  };
+  if (slices <= kMaxWarpSlices) {
+    const auto units =
+        static_cast<int>(std::bit_ceil<unsigned>(std::max(problem.units, kWarpUnits)));
+    for (const int columns : {2, 4}) add(Scope::kBlock, units, columns);
+  } else if (slices <= 2 * kMaxWarpSlices && uses_hopper_path(target.device, target.portable)) {
+    for (const int units : {32, 64}) {
+      for (const int columns : {1, 2, 3, 4, 6, 8}) {
+        if (columns == 1 || columns < problem.batch + 2) add(Scope::kCluster, units, columns);
+      }
+    }
+  }
+  return configs;
 }
 
 /// Adds the balanced plans in which so many layers overlap.
@@ -230,14 +217,10 @@ void add_plans(const Problem& problem, Pass pass, const Target& target, int over
     plan.gathers = gathering_pays(problem, pass, plan, target);
     plans.push_back(plan);
   };
-  if (pass == Pass::kForward && !target.is_exact(problem.dtype) &&
-      problem.units * size_of(problem.dtype) <= 32 * kMaxWarpSlices) {
-    const int units = std::max<int>(std::bit_ceil<unsigned>(problem.units), kWarpUnits);
-    for (const int columns : {2, 4}) {
-      const Plan plan(problem, pass, {Scope::kWarps, units, columns, 1, problem.projects, overlap},
-                      target);
-      if (overlap == 1 || plan.teams <= plan.resident_teams) add(plan);
-    }
+  for (Config config : configs_in_warps(problem, pass, target)) {
+    config.overlap = overlap;
+    const Plan plan(problem, pass, config, target);
+    if (plan.resident_teams >= (overlap > 1 ? plan.teams : 1)) add(plan);
   }
   for (const Scope scope : {Scope::kBlock, Scope::kCluster, Scope::kGrid}) {
     if (scope == Scope::kCluster && !uses_hopper_path(target.device, target.portable)) continue;
@@ -269,18 +252,6 @@ bool may_gather(const Problem& problem) {
 bool takes_projected_step(const Problem& problem, int sequences) {
   // Each 32 sequences read the weights again.
   return problem.projects && problem.dtype != DType::kFloat64 && sequences <= 64;
-}
-
-StepConfig choose_step(const Problem& problem, const StepFactors& factors, const Target& target) {
-  StepConfig best;
-  double least = factors.suit_gemm ? estimate_step_by_cublas(problem, factors, target) : INFINITY;
-  for (int groups = 1; groups <= kProductWarps; groups *= 2) {
-    const double time = estimate_step_in_tiles(problem, factors, target, groups);
-    if (time >= least) continue;
-    least = time;
-    best = {groups};
-  }
-  return best;
 }
 
 std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Target& target) {
