@@ -50,8 +50,6 @@ class ClusterTeam {
     if (threadIdx.x < 2) shared.arrived[threadIdx.x].init(1);
     cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
     cooperative_groups::this_cluster().sync();
-#pragma unroll
-    for (TripWeights<Math>& each : weights_) each.arrange();
   }
 
   __device__ gpu::Vector<Gates<float>, kCells> multiply(int step) const {

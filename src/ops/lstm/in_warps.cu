@@ -33,8 +33,6 @@ class BlockTeam {
     }
     clear_vectors(shared.vectors);
     __syncthreads();
-#pragma unroll
-    for (TripWeights<Math>& each : weights_) each.arrange();
   }
 
   __device__ gpu::Vector<Gates<float>, kCells> multiply(int step) const {

@@ -30,25 +30,21 @@ template <class Math>
 class TripWeights {
  public:
   /// Lane (g, t) names the tile's rows g and g + 8.
-  __device__ void load(const Recurrence& layer, int direction, int trip, TileRow low,
-                       TileRow high) {
+  __device__ void load(const Recurrence& layer, int direction, int trip, TileRow low_row,
+                       TileRow high_row) {
     const int units = layer.padded_units();
     const int row_packets = units * sizeof(typename Math::Element) / 16;
     const int packet = 4 * trip + threadIdx.x % 4;
-    const auto load_row = [&](TileRow row) -> uint4 {
-      const int first = ((direction * units + row.unit) * kGates + row.gate) * row_packets;
-      if (row.unit >= units || packet >= row_packets) return {};
-      return gpu::load_once<uint4>(static_cast<const uint4*>(layer.weights) + first + packet);
+    // After a conditional load the assembler would wait for its words, before it issued the next.
+    const auto load_row = [&](TileRow row) {
+      const int first =
+          ((direction * units + min(row.unit, units - 1)) * kGates + row.gate) * row_packets;
+      const uint4 words =
+          __ldg(static_cast<const uint4*>(layer.weights) + first + min(packet, row_packets - 1));
+      const uint32_t mask = pinned(row.unit < units && packet < row_packets ? ~0U : 0U);
+      return gpu::map_words(words, [&](uint32_t word) { return as_operand<Math>(word) & mask; });
     };
-    slices_[0] = load_row(low);
-    slices_[1] = load_row(high);
-  }
-
-  /// Puts the words in a product's order. A barrier must come first, or the assembler would wait
-  /// for each load before it issued the next.
-  __device__ void arrange() {
-    const uint4 low = gpu::map_words(slices_[0], as_operand<Math>);
-    const uint4 high = gpu::map_words(slices_[1], as_operand<Math>);
+    const uint4 low = load_row(low_row), high = load_row(high_row);
     slices_[0] = pinned(uint4{low.x, high.x, low.y, high.y});
     slices_[1] = pinned(uint4{low.z, high.z, low.w, high.w});
   }
