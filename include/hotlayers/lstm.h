@@ -63,8 +63,8 @@ struct LstmInputs {
   std::optional<ConstTensorView> dropout_seed;
 
   /// Packs a padded batch inside, so that its padding takes neither time nor memory. It does so if
-  /// a quarter or more is padding, or if the reserve has no room for it. The lengths must be on the
-  /// host, and a workspace is then sized for those lengths alone.
+  /// a quarter or more of several steps is padding, or if the reserve has no room for it. The
+  /// lengths must be on the host, and a workspace is then sized for those lengths alone.
   bool skip_padding = false;
 };
 
@@ -85,7 +85,8 @@ HOTLAYERS_API void lstm(const Context& context, const LstmArgs& args);
 
 /// Reads no data but the lengths of a batch that is packed or skips its padding, so the other
 /// pointers may be null. A null pointer counts as aligned. The size also serves fewer steps, and
-/// fewer sequences.
+/// fewer sequences. A call with lengths on the GPU spends time on its padding, unless the query had
+/// such lengths too.
 HOTLAYERS_API size_t lstm_workspace(const Context& context, const LstmArgs& args);
 
 struct LstmBackwardArgs {

@@ -224,6 +224,21 @@ TEST_P(Lstm, EveryPlanThatGathersLeavesNoBitOfTheReserveToChance) {
   }
 }
 
+TEST_P(Lstm, AWorkspaceSizedWithoutLengthsServesThemAtScale) {
+  if (!device().is_cuda()) GTEST_SKIP() << "only the GPU gathers";
+  const LstmCall call({{1024, 512}, 4, 900, random_}, device(), DType::kFloat16);
+  const LstmResults expected = call.run([&](size_t bytes) { return context(bytes); });
+  LstmArgs forward = call.forward;
+  LstmBackwardArgs backward = call.backward;
+  forward.inputs.lengths = backward.inputs.lengths = std::nullopt;
+  const std::array sizes{lstm_workspace(context(), forward),
+                         lstm_backward_workspace(context(), backward)};
+  ASSERT_LT(sizes[0], lstm_workspace(context(), call.forward));
+  ASSERT_LT(sizes[1], lstm_backward_workspace(context(), call.backward));
+  expect_close(call.run([&, pass = 0](size_t) mutable { return context(sizes.at(pass++)); }),
+               expected, 4 * tolerance(DType::kFloat16));
+}
+
 TEST_P(Lstm, SkippedPaddingTakesNoMemory) {
   LstmCase each({8, 32, 2}, 400, 64, random_);
   each.lengths.assign(each.batch, 1);

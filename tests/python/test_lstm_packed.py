@@ -88,6 +88,23 @@ def test_compiled_code_that_may_size_by_values_keeps_no_padding_in_the_reserve(d
     assert [(kept[0] - each) / (5 * 16 * 4) for each in kept] == [0, 3, 40]
 
 
+@pytest.mark.parametrize("lengths", [[4, 5, 5], [5, 5, 5]])
+def test_the_formula_draws_the_mask_of_a_reserve_without_padding(lengths):
+    layer, x = nn.LSTM(4, 8, 2, dropout=0.5).double(), torch.randn(5, 3, 4).double()
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(layer, backend="eager", fullgraph=True)
+        loss = compiled(x.requires_grad_(), lengths=torch.tensor(lengths))[0].sin().sum()
+    by_formula = torch.autograd.grad(loss, x, create_graph=True)
+    assert_all_close(by_formula, torch.autograd.grad(loss, x), 1e-12)
+
+
+def test_the_meta_device_and_an_export_size_nothing_by_the_lengths():
+    x, lengths = torch.randn(5, 3, 4), torch.tensor([5, 1, 2])
+    assert nn.LSTM(4, 8, device="meta")(x.to("meta"), lengths=lengths)[0].shape == (5, 3, 8)
+    assert not torch.export.export(nn.LSTM(4, 8), (x,), {"lengths": lengths}).range_constraints
+
+
 @pytest.fixture
 def packs_any_padding(monkeypatch):
     monkeypatch.setattr("hotlayers._ops.packed_batch._LEAST_PADDING", {"cpu": 0, "cuda": 0})

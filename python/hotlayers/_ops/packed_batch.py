@@ -28,7 +28,7 @@ def real_steps(lengths: Tensor, steps: int) -> Tensor:
 
 
 def repays_packing(real_rows: Any, steps: int, batch: int) -> Any:
-    """Whether the operator packs a batch with lengths on the host, as SortedBatch decides."""
+    """Whether SortedBatch packs a batch with lengths on the host, if the reserve has room."""
     return (4 * real_rows <= 3 * steps * batch) & (steps > 1)
 
 

@@ -60,9 +60,9 @@ def recur(
         if training and (rows := count_packed_rows(lengths, input)):
             if is_mostly_padding(input, rows, cells_per_row):
                 return _recur_packed(kind, input, weights, state, lengths, sizes, dropout)
-            sizes = sizes._replace(tight=1)
+            sizes = sizes._replace(tight=int(not input.is_meta))
     elif lengths is not None and lengths.is_cpu and input.dim() == 3 and training:
-        sizes = sizes._replace(tight=int(_may_size_by_values()))
+        sizes = sizes._replace(tight=int(_may_size_by_values() and not input.is_meta))
 
     # Drawn on the device, so that each replay of a CUDA graph has a new mask.
     seed = torch.randint(2**62, (2,), device=input.device) if dropout > 0 else None
@@ -93,8 +93,10 @@ def _may_read_values(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def _may_size_by_values() -> bool:
-    """Without that setting, a size that depends on the lengths would break the graph."""
-    return torch.compiler.is_compiling() and torch._dynamo.config.capture_dynamic_output_shape_ops
+    """Without that setting such a size would break the graph. An export sets it unasked."""
+    if not torch.compiler.is_compiling() or torch.compiler.is_exporting():
+        return False
+    return bool(torch._dynamo.config.capture_dynamic_output_shape_ops)
 
 
 def _recur_packed(

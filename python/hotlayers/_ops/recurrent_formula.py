@@ -30,7 +30,7 @@ def recurrent_formula(
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """It has the operator's arguments and results, and the same seed gives the same masks."""
-    _, units, projection, layers, directions, has_bias = sizes[:6]
+    _, units, projection, layers, directions, has_bias, *tight = sizes
     values, each_has = widened(input), len(weights) // (layers * directions)
     packing = None
     if lengths is not None and input.dim() == 2:
@@ -66,7 +66,7 @@ def recurrent_formula(
         stacked = torch.stack(outputs, 2)
         if seed is not None and layer < layers - 1:
             scale = 1 / (1 - dropout) if dropout < 1 else 0.0
-            rows = _row_numbers(values, lengths, layer, packing is not None)
+            rows = _row_numbers(values, lengths, layer, packing is not None, any(tight))
             stacked = torch.where(
                 _kept(rows, directions, projection or units, seed, dropout), stacked * scale, 0
             )
@@ -114,7 +114,9 @@ def _recur(
     return torch.stack(outputs[::order]) if outputs else hidden[None][:0], hidden, cell
 
 
-def _row_numbers(values: Tensor, lengths: Tensor | None, layer: int, is_packed: bool) -> Tensor:
+def _row_numbers(
+    values: Tensor, lengths: Tensor | None, layer: int, is_packed: bool, is_tight: bool
+) -> Tensor:
     """[steps, batch]: where the kernels have a layer's rows, after the layers before it."""
     (steps, batch, _), device = values.shape, values.device
     padded = torch.arange(steps * batch, device=device).view(steps, batch) + layer * steps * batch
@@ -125,7 +127,7 @@ def _row_numbers(values: Tensor, lengths: Tensor | None, layer: int, is_packed: 
     is_real = real_steps(longest_first, steps).flatten()
     rows = is_real.sum()
     packed = (is_real.cumsum(0) - 1 + layer * rows).view(steps, batch)[:, order.argsort()]
-    packs = repays_packing(rows, steps, batch) | is_packed
+    packs = repays_packing(rows, steps, batch) | is_packed | (is_tight & (rows < steps * batch))
     return torch.where(packs.to(device), packed.to(device), padded)
 
 

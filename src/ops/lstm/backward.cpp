@@ -330,7 +330,11 @@ void run(const Context& context, const LstmBackwardArgs& args, CellKind cell,
          const std::optional<Config>& forced) {
   const Check check(name_of(cell), context);
   const SortedBatch batch(check_arguments(check, args, cell), args.inputs, args.reserve);
-  const Problem& problem = batch.problem();
+  Problem problem = batch.problem();
+  // A workspace that was sized without the lengths has no room to gather the real rows.
+  problem.has_device_lengths =
+      problem.has_device_lengths &&
+      context.workspace.size() >= measure<Backward>(context, args, problem, forced);
   const std::vector<Weights> weights =
       check_weights(check, "weights", problem, args.inputs.weights);
   const std::vector<Weights> weight_grads = check_weight_grads(check, problem, args.weight_grads);

@@ -180,7 +180,11 @@ void run(const Context& context, const LstmArgs& args, CellKind cell,
          const std::optional<Config>& forced) {
   const Check check(name_of(cell), context);
   const SortedBatch batch(check_arguments(check, args, cell), args.inputs, args.reserve);
-  const Problem& problem = batch.problem();
+  Problem problem = batch.problem();
+  // A workspace that was sized without the lengths has no room to gather the real rows.
+  problem.has_device_lengths =
+      problem.has_device_lengths &&
+      context.workspace.size() >= measure<Forward>(context, args, problem, forced);
   const std::vector<Weights> weights =
       check_weights(check, "weights", problem, args.inputs.weights);
   const auto step = forced ? std::nullopt : plan_single_step(context, problem, args, weights);

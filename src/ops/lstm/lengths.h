@@ -77,7 +77,8 @@ struct CountRealRows {
   }
 };
 
-/// Fills a table in which each real row reads itself. Its slots are the rows of a packed batch.
+/// Fills a table in which each real row reads itself. Its slots are the rows of a packed batch. The
+/// products of one tap read none of its other arrays.
 struct ListRealRows {
   GatherTable table;
   const int32_t* first_slots;

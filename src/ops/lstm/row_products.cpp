@@ -11,7 +11,7 @@ namespace hotlayers::lstm_detail {
 namespace {
 
 /// A layer's calls are never tuned by timing them.
-Context with_workspace(Context context, std::span<std::byte> workspace) {
+Context untuned_with(Context context, std::span<std::byte> workspace) {
   context.workspace = workspace;
   context.autotune = false;
   return context;
@@ -113,7 +113,7 @@ void RowProducts::multiply(const Context& context, const GemmOperand& a, const G
     return plan_gemm(context, {problem_.dtype, a, b, c, batch, false, false, gemm_workspace_})();
   }
   for (int index = 0; index < batch; ++index) {
-    run_conv(with_workspace(context, gather_workspace_),
+    run_conv(untuned_with(context, gather_workspace_),
              conv_task(*real_rows_, {context.device, problem_.dtype, index}, a, b, c));
   }
 }
@@ -121,7 +121,7 @@ void RowProducts::multiply(const Context& context, const GemmOperand& a, const G
 size_t RowProducts::partial_bytes(const Context& context, const Correlation& product) const {
   if (!real_rows_) return product.partial_sums() * size_of(accumulator_type(product.dtype));
   return weight_grad_workspace(
-      with_workspace(context, {}),
+      untuned_with(context, {}),
       weight_grad_task(*real_rows_, product, 0, nullptr, nullptr, nullptr));
 }
 
@@ -131,7 +131,7 @@ void RowProducts::correlate(const Context& context, const Correlation& product, 
     return product.run(context, left, right, result, partials.data(), gemm_workspace_);
   }
   for (int group = 0; group < product.groups; ++group) {
-    run_weight_grad(with_workspace(context, partials),
+    run_weight_grad(untuned_with(context, partials),
                     weight_grad_task(*real_rows_, product, group, left, right, result));
   }
 }

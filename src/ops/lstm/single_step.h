@@ -17,7 +17,8 @@
 namespace hotlayers::lstm_detail {
 
 /// A row for each sequence, and the weights that multiply it. Both are rounded to the input's type
-/// first if they are wide, as packing would round them. cuBLAS rounds wide weights to TF32 instead.
+/// first if they are wide, as packing would round them. With wide weights, cuBLAS rounds both to
+/// TF32 instead.
 struct Factors {
   Matrix rows, weights;
   /// The sum that a GRU's weights lack. See GruCell.
