@@ -14,3 +14,7 @@ def translations() -> Any:
 
 def is_exporting() -> bool:
     return torch.compiler.is_exporting() and bool(translations().is_in_onnx_export())
+
+
+def is_exporting_to_any_format() -> bool:
+    return torch.compiler.is_exporting() and bool(translations().is_in_any_export())

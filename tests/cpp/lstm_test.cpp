@@ -226,7 +226,7 @@ TEST_P(Lstm, EveryPlanThatGathersLeavesNoBitOfTheReserveToChance) {
 
 TEST_P(Lstm, AWorkspaceSizedWithoutLengthsServesThemAtScale) {
   if (!device().is_cuda()) GTEST_SKIP() << "only the GPU gathers";
-  const LstmCall call({{1024, 512}, 4, 900, random_}, device(), DType::kFloat16);
+  const LstmCall call({{2048, 512}, 24, 150, random_}, device(), DType::kFloat16);
   const LstmResults expected = call.run([&](size_t bytes) { return context(bytes); });
   LstmArgs forward = call.forward;
   LstmBackwardArgs backward = call.backward;

@@ -207,6 +207,15 @@ TEST(Tuning, FoldsAProjectionWhereTheWeightsFitAndTheStepsRepayIt) {
   EXPECT_FALSE(choice(DType::kFloat64, 128, 64, 16));
 }
 
+TEST(Tuning, KeepsTheWidestLayersThatTheManualNamesOnTheChip) {
+  using namespace lstm_detail;
+  for (const auto& [dtype, units] : {std::pair(DType::kFloat32, 1024), {DType::kFloat16, 1500}}) {
+    const Config config =
+        lstm_detail::choose_config(lstm_problem(dtype, 32, units, 1), Pass::kForward, {kH100});
+    EXPECT_EQ(config.scope, Scope::kGrid) << dtype;
+  }
+}
+
 TEST(Tuning, CountsTheBytesOfAStepwiseLoopsCells) {
   using namespace lstm_detail;
   const auto is_stepwise = [](Pass pass, int batch, int units) {

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from hotlayers._onnx_hook import is_exporting, translations
+from hotlayers._onnx_hook import is_exporting, is_exporting_to_any_format, translations
 from hotlayers._ops.derivatives import is_transformed, needs_formula, pull_back
 from hotlayers._ops.native import (
     backward_ops,
@@ -94,7 +94,7 @@ def _may_read_values(tensors: Sequence[Tensor | None]) -> bool:
 
 def _may_size_by_values() -> bool:
     """Without that setting such a size would break the graph. An export sets it unasked."""
-    if not torch.compiler.is_compiling() or torch.compiler.is_exporting():
+    if not torch.compiler.is_compiling() or is_exporting_to_any_format():
         return False
     return bool(torch._dynamo.config.capture_dynamic_output_shape_ops)
 

@@ -34,3 +34,9 @@ __all__ = [
 def is_in_onnx_export() -> bool:
     """The exporter's second try traces with Dynamo, which takes torch's function for False."""
     return torch.onnx.is_in_onnx_export()
+
+
+@torch.compiler.assume_constant_result
+def is_in_any_export() -> bool:
+    """Older versions of Dynamo take torch's function for True, under `torch.compile` too."""
+    return torch.compiler.is_exporting()

@@ -56,11 +56,6 @@ class CellsBase {
         position_stride_(pinned(layer.sequences.position_stride)),
         batch_stride_(pinned(layer.sequences.batch_stride)) {}
 
-  __device__ int length_of(int sequence) const {
-    const bool exists = sequence < layer_.batch && unit_ < layer_.padded_units();
-    return exists ? layer_.length_of(sequence) : -1;
-  }
-
   /// Both of a packed batch's look-ups are here, before any of `fetch`'s loads. A wait for one that
   /// came after them would wait for them too, as loads share a few counters.
   __device__ Place place_of(int step, int sequence, int length) const {

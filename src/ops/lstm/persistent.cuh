@@ -70,6 +70,11 @@ __device__ void run_product_warp(const Share& share, const Plan& plan,
   }
 }
 
+/// Its length is -1 for a thread without cells: past the batch or the units.
+struct alignas(8) Sequence {
+  int index, length;
+};
+
 template <class Math, CellKind kKind, Pass kPass, int kWidth, class Exchange>
 __device__ void run_cell_warp(const Recurrence& layer, const Plan& plan, const Share& share,
                               const Exchange& exchange, std::byte* shared) {
@@ -84,19 +89,25 @@ __device__ void run_cell_warp(const Recurrence& layer, const Plan& plan, const S
 
   // Between its turns, what a thread knows of a sequence waits in shared memory.
   auto* states = reinterpret_cast<typename Cells::State*>(shared + plan.states_at) + thread;
-  struct alignas(8) Sequence {
-    int index, length;
-  };
-  auto* sequences = reinterpret_cast<Sequence*>(shared + plan.sequences_at) + thread;
   const auto state_of = [&](int tile) -> auto& { return states[tile * kMaxCellThreads]; };
+  // The lanes of a warp that have the same sequence share an entry.
+  const int sharers = min(lanes, gpu::kWarpSize);
+  auto* sequences = reinterpret_cast<Sequence*>(shared + plan.sequences_at) + thread / sharers;
   const int first_place = column < plan.columns ? share.first_place + column : layer.batch;
-  for (int tile = 0; tile < plan.tiles; ++tile) {
+  for (int tile = 0; tile < plan.tiles && thread % sharers == 0; ++tile) {
     const int index = layer.sequence_at(first_place + tile * plan.columns);
-    sequences[tile * kMaxCellThreads] = {index, cells.length_of(index)};
+    sequences[tile * kSequenceEntries] = {index, index < layer.batch ? layer.length_of(index) : -1};
   }
+  __syncwarp();
+  const int no_units = pinned(share.first_unit + lane * kWidth < layer.padded_units() ? 0 : -1);
+  const auto sequence_of = [&](int tile) {
+    Sequence sequence = sequences[tile * kSequenceEntries];
+    sequence.length |= no_units;
+    return sequence;
+  };
   const auto place_of = [&](Turn turn) {
     const int done = min(turn.step, share.steps - 1);
-    const Sequence sequence = sequences[turn.tile * kMaxCellThreads];
+    const Sequence sequence = sequence_of(turn.tile);
     return cells.place_of(kPass == Pass::kForward ? done : share.steps - 1 - done, sequence.index,
                           sequence.length);
   };
@@ -142,7 +153,7 @@ __device__ void run_cell_warp(const Recurrence& layer, const Plan& plan, const S
   if (layer.is_packed || (kPass == Pass::kBackward && plan.gathers)) return;
 #pragma unroll 1
   for (int tile = 0; tile < plan.tiles; ++tile) {
-    const Sequence sequence = sequences[tile * kMaxCellThreads];
+    const Sequence sequence = sequence_of(tile);
     if (sequence.length < 0) return;
 #pragma unroll 1
     for (int step = share.steps; step < layer.steps; ++step) {

@@ -66,7 +66,7 @@ Plan::Plan(const Problem& problem, Pass pass, const Config& config, const Target
   sums_at = vectors_at + count_buffers(config) * buffer_bytes;
   states_at = sums_at + 2 * sums_bytes;
   sequences_at = states_at + tiles * kMaxCellThreads * width * 4;
-  weights_at = sequences_at + tiles * kMaxCellThreads * 8;
+  weights_at = sequences_at + tiles * kSequenceEntries * 8;
   shared_bytes = weights_at + std::min(spilled_slices, 1024) * kProductThreads * 64;
 }
 

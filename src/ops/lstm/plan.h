@@ -52,6 +52,8 @@ inline constexpr int kWarpUnits = 16;
 inline constexpr int kMaxColumns = 8;
 inline constexpr int kMaxTiles = 6;
 inline constexpr int kRingSlots = 32;
+/// What the cell warps keep of a tile's sequences. At least four threads have the same one.
+inline constexpr int kSequenceEntries = kMaxCellThreads / (kWarpUnits / kMaxWidth);
 
 /// A warp multiplies a *slice* at a time: four products, whose weights take 16 registers. With more
 /// than this many, the last of them and the rest are *spilled* to shared memory.

@@ -39,7 +39,7 @@ double estimate_in_tiles(const Problem& problem, const StepFactors& factors, con
 
 double estimate_staged(const Problem& problem, const StepFactors& factors, const Target& target) {
   // A block that has a multiprocessor to itself still waits for its loads.
-  const double waves = std::max(count_waves(problem, target, kStagedUnits, kStagedSequences), 1.5);
+  const double waves = std::max(count_waves(problem, target, kStagedUnits, kStagedSequences), 1.7);
   return waves * (7500 + count_trips(problem) * (550 + 130 * factors.unaligned));
 }
 
@@ -49,7 +49,7 @@ double estimate_by_cublas(const Problem& problem, const StepFactors& factors,
   const int weight_bytes = size_of(problem.dtype) * widening;
   // On tensor cores, unaligned weights take several times as long.
   const double unaligned = is_exact(problem, target) ? 0 : factors.unaligned;
-  const double slowdown = 0.65 * widening * (1 + unaligned * 16 / weight_bytes);
+  const double slowdown = 0.65 * widening * (1 + unaligned * (weight_bytes == 2 ? 11 : 3.3));
   const double weights =
       1.0 * problem.padded_gates() * (problem.widest_inputs() + problem.padded_outputs());
   const double bytes =

@@ -180,15 +180,16 @@ TEST_P(Plugins, Lstm) {
                          Tensor(device(), kInt32, {batch}, lengths)};
       const std::array expected{blank(dtype, {steps, batch, 2 * units}),
                                 blank(dtype, {2, batch, units}), blank(dtype, {2, batch, units})};
-      const LstmArgs args{{{24, units, 1, LstmConfig::Direction::kBoth},
-                           inputs[0].view(),
-                           weight_views,
-                           inputs[1].view(),
-                           inputs[2].view(),
-                           inputs[3].view()},
-                          expected[0].view(),
-                          expected[1].view(),
-                          expected[2].view()};
+      LstmArgs args{{{24, units, 1, LstmConfig::Direction::kBoth},
+                     inputs[0].view(),
+                     weight_views,
+                     inputs[1].view(),
+                     inputs[2].view(),
+                     inputs[3].view()},
+                    expected[0].view(),
+                    expected[1].view(),
+                    expected[2].view()};
+      args.inputs.skip_padding = !device().is_cuda();
       lstm(context(lstm_workspace(context(), args)), args);
       inputs.insert(inputs.end(), weights.begin(), weights.end());
       for (size_t i = 0; const Tensor& actual : engine.run(inputs)) {
