@@ -154,8 +154,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> forward_op(const Tensor& input, const
   // The query refuses bad lengths before they size anything.
   if (is_tight) Layer::workspace(call.context(), args);
   const Tensor reserve =
-      is_tight ? new_tensor(input, {sum_of(view_of(Layer::kLengths, *lengths)), reserve_width})
-               : new_rows(reserve_width);
+      lengths && is_tight
+          ? new_tensor(input, {sum_of(view_of(Layer::kLengths, *lengths)), reserve_width})
+          : new_rows(reserve_width);
   if (training) args.reserve = view_of(name, reserve);
 
   Layer::run(call, args);

@@ -35,6 +35,12 @@ class LstmSingleStep : public OnBackends {
                     config);
   }
 
+  static StepConfig config_of(int trial, DType dtype) {
+    if (!device().is_cuda()) return {};
+    if (trial >= 40 && dtype != DType::kFloat64) return {.is_staged = true};
+    return {(1 << trial % 5) / 2};
+  }
+
   /// One config for each way to multiply.
   static std::vector<StepConfig> ways() {
     if (!device().is_cuda()) return {{}};
@@ -89,9 +95,8 @@ TEST_P(LstmSingleStep, EveryConfigIsRightWithAStateInPlaceOrAbsent) {
   for (int trial = 0; trial < 72; ++trial) {
     const CellKind cell = trial % 3 == 0 ? CellKind::kGru : CellKind::kLstm;
     const DType dtype = kFloatTypes.at(trial % kFloatTypes.size());
-    const bool is_staged = device().is_cuda() && trial >= 40 && dtype != DType::kFloat64;
-    const int groups = device().is_cuda() && !is_staged ? (1 << trial % 5) / 2 : 0;
-    const DType precision = is_staged && dtype == DType::kFloat32 ? DType::kFloat16 : dtype;
+    const StepConfig config = config_of(trial, dtype);
+    const DType precision = config.is_staged && dtype == DType::kFloat32 ? DType::kFloat16 : dtype;
     const bool has_state = draw(0, 2) > 0;
     LstmCase each = random_step(cell, draw(0, 1) == 1, device().is_cuda() ? 300 : 9);
     if (!has_state) {
@@ -102,7 +107,7 @@ TEST_P(LstmSingleStep, EveryConfigIsRightWithAStateInPlaceOrAbsent) {
     LstmArgs args{call.forward.inputs, call.forward.output, call.view("initial_hidden")};
     if (cell == CellKind::kLstm) args.final_cell = call.view("initial_cell");
     if (!has_state) args.inputs.initial_hidden = args.inputs.initial_cell = std::nullopt;
-    run_with({groups, is_staged}, args, cell);
+    run_with(config, args, cell);
     for (const auto& [name, values] : by_the_loop(each)) {
       if (name.ends_with("grad")) continue;
       const std::string place = name == "output" ? name : "initial" + name.substr(5);

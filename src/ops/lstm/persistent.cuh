@@ -58,10 +58,10 @@ __device__ int count_products(const Share& share) {
 }
 
 /// One loop for each number of slices, so that a product has no branch in it.
-template <int kSlices = 1, class Math, Pass kPass, class Exchange>
+template <int kSlices = 1, class Math, CellKind kKind, Pass kPass, class Exchange>
 __device__ void run_product_warp(const Share& share, const Plan& plan,
-                                 Product<Math, kPass>& product, const Exchange& exchange) {
-  if constexpr (kSlices <= Product<Math, kPass>::kRegisterSlices) {
+                                 Product<Math, kKind, kPass>& product, const Exchange& exchange) {
+  if constexpr (kSlices <= Product<Math, kKind, kPass>::kRegisterSlices) {
     if (plan.slices > kSlices) return run_product_warp<kSlices + 1>(share, plan, product, exchange);
   }
 #pragma unroll 1
@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kProductThreads + kMaxCellThreads, 1)
   const Share share = Share::of(layer, plan, launch);
 
   if (gpu::warp_index() < kProductWarps) {
-    Product<Math, kPass> product(layer, plan, share, shared);
+    Product<Math, kKind, kPass> product(layer, plan, share, shared);
     run_product_warp(share, plan, product, exchange);
   } else if (plan.width == 1) {
     run_cell_warp<Math, kKind, kPass, 1>(layer, plan, share, exchange, shared);

@@ -42,9 +42,11 @@ __device__ int sum_at(const Plan& plan, int part, int column, int row) {
 /// A warp's share of the recurrent product: it keeps 16 units' weights for one part of the depth.
 /// In the forward pass a slice's four products are the four gates; in the backward pass they follow
 /// each other along a depth that is four times as long.
-template <class Math, Pass kPass>
+template <class Math, CellKind kKind, Pass kPass>
 class Product {
   static constexpr bool kForward = kPass == Pass::kForward;
+  /// The product whose weights are all zero, if there is one.
+  static constexpr int kGap = kForward ? recurrent_gap(kKind) : kGates;
   /// The bytes of one vector that a slice multiplies.
   static constexpr int kSliceBytes = kForward ? 32 : 128;
   /// One load from a vector serves this many products.
@@ -134,6 +136,7 @@ class Product {
     for (int slice = 0; slice < kSlices; ++slice) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
+        if (i == kGap) continue;
         if (i % kReuse == 0) operand = load_operand(vectors, slice, i);
         multiply_add<Math>(c[i % kReuse], weights_[slice][i], operand[kForward ? 0 : i % 2]);
       }
@@ -147,6 +150,7 @@ class Product {
       const int next = slice + 1 < plan_.slices ? slice + 1 : kWindow;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
+        if (i == kGap) continue;
         if (i % kReuse == 0) {
           operand = coming;
           coming = load_operand(vectors, i + kReuse < 4 ? slice : next, (i + kReuse) % 4);

@@ -19,7 +19,8 @@ double count_input_products(const Problem& problem) {
 /// Sorting takes each sequence a pass over all the others, and the kernels of a sparse convolution
 /// have a limit too.
 bool can_gather(const Problem& problem) {
-  constexpr int kMostSequences = 1 << 15, kMostChannels = 1 << 19;
+  constexpr int kMostSequences = 1 << 15;
+  constexpr int kMostChannels = 1 << 19;
   return may_gather(problem) && problem.batch <= kMostSequences &&
          std::max(problem.directions * problem.padded_gates(), problem.widest_inputs()) <=
              kMostChannels;
