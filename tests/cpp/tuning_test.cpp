@@ -236,10 +236,11 @@ TEST(Tuning, TakesASingleStepInTilesUnlessItsBatchIsLarge) {
     return config.groups > 0 ? "tiles" : "cuBLAS";
   };
   for (const StepFactors factors : {StepFactors{}, {.has_wide_weights = true}, {.unaligned = 1}}) {
-    EXPECT_STREQ(way(1, 128, factors), "tiles");
-    EXPECT_STREQ(way(256, 128, factors), "tiles");
+    EXPECT_EQ(choose_step(lstm_problem(DType::kFloat16, 1, 128, 1), factors, {kH100}).groups, 1);
+    EXPECT_STREQ(way(512, 128, factors), "tiles");
     EXPECT_STREQ(way(4096, 2048, factors), factors.unaligned > 0 ? "staged" : "cuBLAS");
   }
+  EXPECT_STREQ(way(16, 4096, {.has_wide_weights = true}), "tiles");
   EXPECT_STREQ(way(4096, 256, {.has_wide_weights = true}), "staged");
   EXPECT_STREQ(way(4096, 2048, {.unaligned = 1}, DType::kFloat32), "cuBLAS");
   EXPECT_STRNE(way(4096, 64, {}, DType::kFloat64), "staged");
