@@ -11,7 +11,8 @@
 
 namespace hotlayers::gpu {
 
-/// A tensor map of [rows, taps, channels]. A panel comes from one tap.
+/// A tensor map of [rows, taps, channels]. A panel comes from one tap. A load rounds float32
+/// to TF32.
 class MatrixMap {
  public:
   MatrixMap(const ConstTensorView& view, int panel_rows);

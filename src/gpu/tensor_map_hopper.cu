@@ -15,8 +15,9 @@ void encode(Function* function, CUtensorMap& map, const ConstTensorView& view, A
     extents[rank - 1 - axis] = view.shape[axis];
     pitches[rank - 1 - axis] = view.strides[axis] * size_of(view.dtype);
   }
-  const auto type = view.dtype == DType::kFloat16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
-                                                  : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+  auto type = CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+  if (view.dtype == DType::kFloat16) type = CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
+  if (view.dtype == DType::kBFloat16) type = CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
   // The driver wants a context, and a new thread has none. One that the caller made current stays.
   if (current_context() == nullptr) check(cudaSetDevice(view.device.index));
   const CUresult status =
@@ -33,7 +34,7 @@ void encode(Function* function, CUtensorMap& map, const ConstTensorView& view, A
 MatrixMap::MatrixMap(const ConstTensorView& view, int panel_rows) {
   static auto* const function =
       find_in_driver<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  const cuuint32_t box[] = {kPanelColumns, 1, cuuint32_t(panel_rows)};
+  const cuuint32_t box[] = {cuuint32_t(kPanelRowBytes / size_of(view.dtype)), 1, cuuint32_t(panel_rows)};
   const cuuint32_t steps[] = {1, 1, 1};
   encode(function, map_, view, box, steps);
 }

@@ -49,6 +49,7 @@ struct WgmmaAtom;
     using Type = std::conditional_t<std::is_same_v<T, __half>,                                 \
                                     cute::SM90::GMMA::MMA_64x##N##x16_F32F16F16_SS<kA, kB>,    \
                                     cute::SM90::GMMA::MMA_64x##N##x16_F32BF16BF16_SS<kA, kB>>; \
+    using SharedTf32 = cute::SM90::GMMA::MMA_64x##N##x8_F32TF32TF32_SS_TN<>;                   \
     using Int8 = cute::SM90::GMMA::MMA_64x##N##x32_S32S8S8_SS_TN;                              \
     using Tf32 = cute::SM90::GMMA::MMA_64x##N##x8_F32TF32TF32_RS_TN<>;                         \
   }
@@ -79,7 +80,9 @@ __device__ __forceinline__ void wgmma(float (&c)[kTiles][4], uint4 a, uint64_t b
 /// Starts c += a x b. Each warp holds 16 rows of c, laid out like `kTiles` results of mma.sync.
 template <class T, Major kA = Major::K, Major kB = kA, int kTiles>
 __device__ __forceinline__ void wgmma(float (&c)[kTiles][4], uint64_t a, uint64_t b) {
-  using Atom = typename detail::WgmmaAtom<T, 8 * kTiles, kA, kB>::Type;
+  using Atoms = detail::WgmmaAtom<T, 8 * kTiles, kA, kB>;
+  static_assert(sizeof(T) == 2 || (kA == Major::K && kB == Major::K));
+  using Atom = std::conditional_t<sizeof(T) == 2, typename Atoms::Type, typename Atoms::SharedTf32>;
   detail::wgmma<Atom>(c, a, b, std::make_index_sequence<4 * kTiles>{});
 }
 

@@ -1,7 +1,6 @@
 #include <hotlayers/lstm.h>
 
 #include <cmath>
-#include <iterator>
 #include <numeric>
 
 #include "harness.h"
@@ -56,6 +55,16 @@ class Lstm : public OnBackends {
     return {config, steps, draw(2, 9), random_, cell};
   }
 
+  std::vector<Config> candidates(const lstm_detail::Problem& problem, Pass pass,
+                                 const lstm_detail::Target& target) const {
+    std::vector<Config> configs = lstm_detail::candidate_steppers(problem, pass, target);
+    if (steppers_only_) return configs;
+    const std::vector<Plan> plans = lstm_detail::candidate_plans(problem, pass, target);
+    EXPECT_FALSE(plans.empty());
+    configs.insert(configs.end(), plans.begin(), plans.end());
+    return configs;
+  }
+
   /// Runs every plan that the rules choose among.
   void check_every_plan(const LstmCase& each, DType dtype, bool allow_tf32, bool gathers = false) {
     if constexpr (kHasCuda) {
@@ -65,9 +74,7 @@ class Lstm : public OnBackends {
           lstm_detail::Problem::of(Check("test", context()), call.forward.inputs, each.cell);
       const lstm_detail::Target target{device_facts(device().index), allow_tf32};
       for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
-        const std::vector<Plan> plans = lstm_detail::candidate_plans(problem, pass, target);
-        EXPECT_FALSE(plans.empty());
-        for (Config config : plans) {
+        for (Config config : candidates(problem, pass, target)) {
           config.window = each.steps / 3 + 1;
           config.gathers = gathers && config.overlap == 1;
           SCOPED_TRACE(
@@ -81,6 +88,8 @@ class Lstm : public OnBackends {
       }
     }
   }
+
+  bool steppers_only_ = false;
 };
 
 TEST_P(Lstm, MatchesThePlainEquations) {
@@ -210,8 +219,7 @@ TEST_P(Lstm, EveryPlanThatGathersLeavesNoBitOfTheReserveToChance) {
       const LstmCall call(each, device(), DType::kFloat16);
       const auto problem =
           lstm_detail::Problem::of(Check("test", context()), call.forward.inputs, each.cell);
-      std::ranges::copy(candidate_plans(problem, Pass::kForward, {device_facts(device().index)}),
-                        std::back_inserter(configs));
+      configs = candidates(problem, Pass::kForward, {device_facts(device().index)});
     }
   }
   for (Config config : configs) {
@@ -381,13 +389,35 @@ TEST_P(Lstm, EveryPlanIsRightAtScale) {
   check_every_plan({{8, 200}, 9, 9, random_}, DType::kFloat32, true);
 }
 
-TEST_P(Lstm, AProjectedLayerIsRightStepByStep) {
-  // A GPU multiplies up to 64 sequences itself, and a packed batch passes that number.
-  for (const LstmCase& each : {LstmCase({8, 150, 1, kBoth, true, 70}, 3, 37, random_),
-                               LstmCase({8, 24, 1, kBoth, true, 8}, 4, 90, random_).packed()}) {
-    for (const DType dtype : {DType::kFloat16, DType::kFloat32}) {
-      expect_close(run(each, dtype, {Config{}, Config{}}), exact(each), 4 * tolerance(dtype));
-    }
+TEST_P(Lstm, EveryStepperIsRight) {
+  if (!device().is_cuda()) GTEST_SKIP() << "only the GPU has a choice";
+  steppers_only_ = true;
+  for (int trial = 0; trial < 24; ++trial) {
+    LstmCase each = random_case(trial % 5 < 3 ? CellKind::kLstm : CellKind::kGru);
+    // This many sequences take several tiles, of which the later ones end early.
+    if (trial % 2 == 0) each = LstmCase(each.config, 4, 150, random_, each.cell);
+    for (int i = 60; i < each.batch; ++i) each.lengths[i] = std::min(each.lengths[i], 2.0);
+    if (trial % 3 == 0) each = each.packed();
+    if (trial % 3 == 1) std::ranges::shuffle(each.lengths, random_);
+    SCOPED_TRACE(concat("trial ", trial));
+    const DType dtype = std::array{DType::kFloat16, DType::kBFloat16, DType::kFloat32,
+                                   DType::kFloat32}.at(trial / 2 % 4);
+    check_every_plan(each, dtype, trial / 2 % 4 == 3, trial % 3 == 1);
+  }
+}
+
+TEST_P(Lstm, EveryStepperIsRightAtScale) {
+  if (!device().is_cuda()) GTEST_SKIP() << "only the GPU has a choice";
+  steppers_only_ = true;
+  // More tasks than blocks, more weights than shared memory holds, and more trips than stages.
+  for (const LstmCase& each : {LstmCase({8, 1100, 1, kBoth}, 3, 5, random_),
+                               LstmCase({8, 300, 1, kBoth}, 4, 70, random_, CellKind::kGru),
+                               LstmCase({8, 1100, 1, kBoth, true, 700}, 3, 5, random_),
+                               LstmCase({8, 150, 1, kBoth, true, 70}, 3, 37, random_),
+                               LstmCase({8, 24, 1, kBoth, true, 8}, 4, 256, random_).packed()}) {
+    check_every_plan(each, DType::kFloat16, false);
+    check_every_plan(each, DType::kFloat32, true);
+    check_every_plan(each, DType::kFloat32, false);
   }
 }
 

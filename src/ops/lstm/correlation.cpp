@@ -1,6 +1,7 @@
 #include "ops/lstm/correlation.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "core/gemm.h"
 #include "ops/lstm/for_each.h"
@@ -8,6 +9,7 @@
 namespace hotlayers::lstm_detail {
 
 int Correlation::splits() const {
+  if (const char* e = getenv("SPLITS")) return atoi(e);
   constexpr int64_t kTile = 128;
   constexpr int64_t kTilesOfAFullCard = 132;
   constexpr int64_t kLeastRows = 256;

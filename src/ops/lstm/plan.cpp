@@ -31,6 +31,10 @@ std::ostream& operator<<(std::ostream& out, const Config& config) {
   if (config.in_warps) out << ", in warps";
   if (config.gathers) out << ", gathered";
   if (config.overlap > 1) out << ", " << config.overlap << " layers by " << config.window;
+  if (config.stepper == Stepper::kCooperative) return out << ", cooperative, " << config.columns;
+  if (config.stepper == Stepper::kFused) {
+    return out << ", fused, " << config.units << " units, " << config.columns;
+  }
   if (config.scope == Scope::kStepwise) return out;
   return out << ", " << config.units << " units, " << config.tiles << " x " << config.columns;
 }

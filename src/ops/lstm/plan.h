@@ -14,6 +14,16 @@ namespace hotlayers::lstm_detail {
 /// How far a team reaches.
 enum class Scope { kStepwise, kBlock, kCluster, kGrid };
 
+/// What multiplies the steps of the stepwise path, which has no teams.
+enum class Stepper {
+  /// cuBLAS or Eigen, with a launch for the cells after each product.
+  kGemm,
+  /// One launch for all the steps of a few sequences. See cooperative_steps.cu.
+  kCooperative,
+  /// One launch for each step of many sequences, on sm_90. See fused_step_hopper.cu.
+  kFused
+};
+
 struct Config {
   Scope scope = Scope::kStepwise;
   /// The units of a block: 16, 32, 64 or 128.
@@ -29,6 +39,8 @@ struct Config {
   bool gathers = false;
   /// Whether the warps that multiply also update the cells. See warp_loop.cuh.
   bool in_warps = false;
+  /// Its kernel takes `columns` sequences at a time, and a fused one `units` of their units.
+  Stepper stepper = Stepper::kGemm;
 };
 
 std::ostream& operator<<(std::ostream& out, const Config& config);

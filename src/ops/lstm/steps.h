@@ -4,40 +4,43 @@
 #include "ops/lstm/cell.h"
 #include "ops/lstm/recurrence.h"
 
-// What the stepwise path does between its matrix products.
+// What the stepwise path does between its matrix products. Each kind of work has a `run` for sums
+// that lie in memory. A kernel that has the sums itself calls `load` early, and then `finish`.
 
 namespace hotlayers::lstm_detail {
 
-/// Buffers of one step, each [D][B][its width].
+/// Buffers of one step, each [D][B][its width], with the sequences in the order of their places.
 struct StepBuffers {
-  /// The recurrent product's operand: the hidden state, or the gates' gradient.
+  /// The recurrent product's operand, which this step writes: the hidden state, or the gates'
+  /// gradient.
   void* operand;
-  /// Its wide result, in the forward pass. The backward pass adds into the state.
+  /// The one that the step before wrote. It is another buffer if one kernel reads and writes.
+  void* previous;
+  /// The wide result of a product.
   void* sums;
-  /// The same for the projection.
   void* projection_operand;
   void* projection_sums;
+
+  HOTLAYERS_HOST_DEVICE StepBuffers next() const {
+    return {previous, operand, sums, projection_operand, projection_sums};
+  }
 };
 
-/// An item of a step's work: `kWidth` units of one sequence.
-template <int kWidth>
+/// An item of a step's work: some neighbouring units of one sequence.
 struct Item {
   int direction, sequence, unit, position;
-  bool active;
-  int64_t state_index, row_index;
+  /// The steps that the sequence has after this one. It is negative in the padding.
+  int later_steps;
+  /// Where it lies in the step's buffers, in the states, and in a buffer of [rows][D][width].
+  int64_t in_buffers, in_states, in_rows;
+
+  HOTLAYERS_HOST_DEVICE bool is_active() const { return later_steps >= 0; }
+
+  HOTLAYERS_HOST_DEVICE Item shifted(int units) const {
+    return {direction,   sequence,           unit + units,      position,
+            later_steps, in_buffers + units, in_states + units, in_rows + units};
+  }
 };
-
-/// An item's part of a buffer of [D][B][width].
-template <class T, int kWidth>
-HOTLAYERS_HOST_DEVICE AlignedVector<T, kWidth>& in_states(void* buffer, const Item<kWidth>& item) {
-  return AlignedVector<T, kWidth>::at(buffer, item.state_index);
-}
-
-/// An item's part of a buffer of [rows][D][width].
-template <class T, int kWidth>
-HOTLAYERS_HOST_DEVICE AlignedVector<T, kWidth>& in_rows(void* buffer, const Item<kWidth>& item) {
-  return AlignedVector<T, kWidth>::at(buffer, item.row_index);
-}
 
 /// What the work of a step has in common.
 struct Step {
@@ -45,194 +48,358 @@ struct Step {
   StepBuffers buffers;
   int step;
   /// Those that have a row at this step.
-  int sequences = layer.sequences_at(step);
+  int sequences;
 
-  int64_t elements(int width) const { return int64_t{layer.directions} * sequences * width; }
-
-  template <int kWidth>
-  HOTLAYERS_HOST_DEVICE Item<kWidth> item_of(int64_t index, int width) const {
-    const auto state = static_cast<int>(index * kWidth / width);
-    const int direction = state < sequences ? 0 : 1;
-    const int sequence = state - direction * sequences;
-    const auto unit = static_cast<int>(index * kWidth - int64_t{state} * width);
-    return item_from<kWidth>(direction, sequence, unit, width);
-  }
-
-  template <int kWidth>
-  HOTLAYERS_HOST_DEVICE Item<kWidth> item_from(int direction, int sequence, int unit,
-                                               int width) const {
+  HOTLAYERS_HOST_DEVICE Item item_at(int direction, int place, int unit, int width) const {
+    const int sequence = layer.sequence_at(place);
     const int length = layer.length_of(sequence);
     const int position = layer.position_of(layer.time_of(step, length, direction));
     return {direction,
             sequence,
             unit,
             position,
-            step < length,
+            length - 1 - step,
+            layer.in_states(place, direction, width, unit),
             layer.in_states(sequence, direction, width, unit),
             layer.in_rows(position, sequence, direction, width, unit)};
   }
+};
 
-  /// Makes `hidden` the output, the state, and the next step's operand.
-  template <class T, class Real, int kWidth>
-  HOTLAYERS_HOST_DEVICE void emit(const Item<kWidth>& item,
-                                  AlignedVector<Real, kWidth> hidden) const {
-    // A zero weight times an infinite input would leave NaN in the padding.
-    for (int i = 0; i < kWidth; ++i) {
-      hidden[i] = item.active && item.unit + i < layer.outputs ? hidden[i] : 0;
+/// Work on items of `kWidth` of the cells' units, or of the outputs.
+template <int kWidth, bool kOnCells>
+struct StepWork : Step {
+  template <class T>
+  using Each = AlignedVector<T, kWidth>;
+
+  HOTLAYERS_HOST_DEVICE int width() const {
+    return kOnCells ? layer.padded_units() : layer.padded_outputs();
+  }
+  HOTLAYERS_HOST_DEVICE int64_t count() const {
+    return int64_t{layer.directions} * sequences * (width() / kWidth);
+  }
+
+  HOTLAYERS_HOST_DEVICE Item item_of(int64_t index) const {
+    const auto state = static_cast<int>(index * kWidth / width());
+    const int direction = state < sequences ? 0 : 1;
+    const auto unit = static_cast<int>(index * kWidth - int64_t{state} * width());
+    return item_at(direction, state - direction * sequences, unit, width());
+  }
+
+ protected:
+  template <class T>
+  HOTLAYERS_HOST_DEVICE static Each<T>& at(void* buffer, int64_t index) {
+    return Each<T>::at(buffer, index);
+  }
+
+  template <class T>
+  HOTLAYERS_HOST_DEVICE T* in_sequences(const Item& item) const {
+    return &layer.sequences.at<T>(item.position, item.sequence, item.direction, item.unit);
+  }
+
+  template <class T>
+  HOTLAYERS_HOST_DEVICE void store_output(const Item& item, const Each<T>& output) const {
+    T* to = in_sequences<T>(item);
+    const int units = layer.sequences.units - item.unit;
+    const int64_t stride = layer.sequences.unit_stride;
+    if (units >= kWidth && stride == 1 && reinterpret_cast<uintptr_t>(to) % alignof(Each<T>) == 0) {
+      at<T>(to, 0) = output;
+      return;
     }
-    if (item.active) in_states<Real>(layer.hidden_states, item) = hidden;
-    const auto rounded = hidden.template as<T>();
-    in_states<T>(buffers.operand, item) = rounded;
     for (int i = 0; i < kWidth; ++i) {
-      if (item.unit + i >= layer.sequences.units) break;
-      layer.sequences.at<T>(item.position, item.sequence, item.direction, item.unit + i) =
-          rounded[i];
+      if (i < units) to[i * stride] = output[i];
     }
   }
 
-  /// The whole gradient of the hidden state: the part from later steps, and the output's.
-  template <class T, class Real, int kWidth>
-  HOTLAYERS_HOST_DEVICE AlignedVector<Real, kWidth> collect(const Item<kWidth>& item) const {
-    if (!item.active) return {};
-    auto total = in_states<Real>(layer.hidden_states, item);
+  template <class T>
+  HOTLAYERS_HOST_DEVICE Each<T> load_output_grad(const Item& item) const {
+    Each<T> grads{};
     for (int i = 0; i < kWidth; ++i) {
-      if (item.unit + i >= layer.sequences.units) break;
-      total[i] += static_cast<Real>(
-          layer.sequences.at<T>(item.position, item.sequence, item.direction, item.unit + i));
+      if (item.unit + i < layer.sequences.units) grads[i] = *in_sequences<T>(item.shifted(i));
     }
-    return total;
+    return grads;
+  }
+
+  /// A zero weight times an infinite input would leave NaN in the units of padding.
+  template <class T>
+  HOTLAYERS_HOST_DEVICE static Each<T> without_padding(const Item& item, Each<T> values, int units) {
+    for (int i = 0; i < kWidth; ++i) {
+      if (item.unit + i >= units) values[i] = {};
+    }
+    return values;
+  }
+
+  /// Makes `hidden` the output and the next step's operand, and at the end the state.
+  template <class T, class Real>
+  HOTLAYERS_HOST_DEVICE void emit(const Item& item, Each<Real> hidden) const {
+    hidden = without_padding(item, hidden, layer.outputs);
+    const Each<T> rounded = hidden.template as<T>();
+    at<T>(buffers.operand, item.in_buffers) = rounded;
+    store_output(item, rounded);
+    if (item.later_steps == 0) at<Real>(layer.hidden_states, item.in_states) = hidden;
   }
 };
 
-template <CellKind kKind, int kWidth>
-struct CellStep : Step {
-  int64_t count() const { return elements(layer.padded_units()) / kWidth; }
+/// The hidden state that the first step starts from.
+template <int kWidth>
+struct FirstOperand : StepWork<kWidth, false> {
+  template <class Numerics>
+  HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
+    using T = typename Numerics::Element;
+    const Item item = this->item_of(index);
+    AlignedVector<T, kWidth>::at(this->buffers.previous, item.in_buffers) =
+        AlignedVector<typename Numerics::Real, kWidth>::at(this->layer.hidden_states, item.in_states)
+            .template as<T>();
+  }
+};
+
+template <int kWidth>
+struct CellStep : StepWork<kWidth, true> {
+  using Step::buffers, Step::layer;
+  template <class T>
+  using Each = AlignedVector<T, kWidth>;
+
+  template <class T, class Real>
+  struct Inputs {
+    Each<Gates<T>> gates;
+    Each<Real> states;
+  };
 
   template <class Numerics>
   HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
-    const auto item = item_of<kWidth>(index, layer.padded_units());
-    finish<Numerics>(item, in_states<Gates<typename Numerics::Real>>(buffers.sums, item));
+    using Real = typename Numerics::Real;
+    const Item item = this->item_of(index);
+    if (!item.is_active()) return clear<Numerics>(item);
+    finish<Numerics>(item, load<Numerics>(item), Each<Gates<Real>>::at(buffers.sums, item.in_buffers),
+                     biases_of<Real>(item.direction, item.unit));
   }
 
-  template <class Numerics, class Real = typename Numerics::Real>
-  HOTLAYERS_HOST_DEVICE void finish(const Item<kWidth>& item,
-                                    const AlignedVector<Gates<Real>, kWidth>& recurrent) const {
-    using T = typename Numerics::Element;
-    using Cell = CellOf<kKind, Numerics>;
-    const int width = layer.padded_units();
-    auto& gates = in_rows<Gates<T>>(layer.gates, item);
-    auto& states = in_states<Real>(layer.cell_states, item);
-    const auto bias = [&](int which) -> const auto& {
-      const int row = which * layer.directions + item.direction;
-      return AlignedVector<Gates<Real>, kWidth>::at(layer.biases, row * width + item.unit);
+  template <class Real>
+  HOTLAYERS_HOST_DEVICE Each<Gates<Real>> biases_of(int direction, int unit) const {
+    const auto of = [&](int which) {
+      const int row = which * layer.directions + direction;
+      return Each<Gates<Real>>::at(layer.biases, row * layer.padded_units() + unit);
     };
-
-    // No product may have written the gates of padding.
-    if (!item.active) gates = {};
-    AlignedVector<Gates<Real>, kWidth> sums;
-    AlignedVector<Real, kWidth> hidden;
-    AlignedVector<Real, kWidth> next;
-    for (int i = 0; i < kWidth; ++i) {
-      sums[i] = Cell::of_input(gates[i].template as<Real>()) + bias(0)[i] + bias(1)[i] +
-                Cell::of_hidden(recurrent[i]);
-    }
-    for (int i = 0; i < kWidth; ++i) {
-      const Cell cell(sums[i], states[i]);
-      next[i] = cell.state();
-      hidden[i] = cell.hidden();
-    }
-    if (layer.cells != nullptr) {
-      for (int i = 0; i < kWidth; ++i) gates[i] = sums[i].template as<T>();
-      in_rows<T>(layer.cells, item) = states.template as<T>();
-    }
-    if (item.active) states = next;
-    if (!layer.projects) return emit<T>(item, hidden);
-    for (int i = 0; i < kWidth; ++i) hidden[i] = item.unit + i < layer.units ? hidden[i] : 0;
-    in_states<T>(buffers.projection_operand, item) = hidden.template as<T>();
+    Each<Gates<Real>> biases = of(0);
+    for (int i = 0; i < kWidth; ++i) biases[i] = biases[i] + of(1)[i];
+    return biases;
   }
-};
 
-template <int kWidth>
-struct ProjectionStep : Step {
-  int64_t count() const { return elements(layer.padded_outputs()) / kWidth; }
-
-  template <class Numerics>
-  HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
-    const auto item = item_of<kWidth>(index, layer.padded_outputs());
-    emit<typename Numerics::Element>(
-        item, in_states<typename Numerics::Real>(buffers.projection_sums, item));
+  template <class Numerics, class T = typename Numerics::Element,
+            class Real = typename Numerics::Real>
+  HOTLAYERS_HOST_DEVICE Inputs<T, Real> load(const Item& item) const {
+    return {Each<Gates<T>>::at(layer.gates, item.in_rows),
+            Each<Real>::at(layer.cell_states, item.in_states)};
   }
-};
 
-template <int kWidth>
-struct ProjectionGradStep : Step {
-  int64_t count() const { return elements(layer.padded_outputs()) / kWidth; }
+  template <class Numerics, class T, class Real>
+  HOTLAYERS_HOST_DEVICE void finish(const Item& item, const Inputs<T, Real>& inputs,
+                                    const Each<Gates<Real>>& recurrent,
+                                    const Each<Gates<Real>>& biases) const {
+    const Results<Real> results = layer.is_gru
+                                      ? update<GruCell<Numerics>>(inputs, recurrent, biases)
+                                      : update<LstmCell<Numerics>>(inputs, recurrent, biases);
+    if (layer.projects) {
+      Each<T>::at(buffers.projection_operand, item.in_buffers) =
+          this->without_padding(item, results.hidden, layer.units).template as<T>();
+    } else {
+      this->template emit<T>(item, results.hidden);
+    }
+    Each<Real>::at(layer.cell_states, item.in_states) = results.states;
+    if (layer.cells == nullptr) return;
+    Each<Gates<T>> sums;
+    for (int i = 0; i < kWidth; ++i) sums[i] = results.sums[i].template as<T>();
+    Each<Gates<T>>::at(layer.gates, item.in_rows) = sums;
+    Each<T>::at(layer.cells, item.in_rows) = inputs.states.template as<T>();
+  }
 
+  /// Writes a row of padding, in the reserve too, so that all its bits are the same on every run.
   template <class Numerics>
-  HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
+  HOTLAYERS_HOST_DEVICE void clear(const Item& item) const {
     using T = typename Numerics::Element;
-    using Real = typename Numerics::Real;
-    const auto item = item_of<kWidth>(index, layer.padded_outputs());
-    const auto gradient = collect<T, Real>(item).template as<T>();
-    if (item.active) in_states<Real>(layer.hidden_states, item) = {};
-    in_states<T>(buffers.projection_operand, item) = gradient;
-    in_rows<T>(layer.projected_grads, item) = gradient;
+    if (!layer.projects) this->store_output(item, Each<T>{});
+    if (layer.cells == nullptr) return;
+    Each<Gates<T>>::at(layer.gates, item.in_rows) = {};
+    Each<T>::at(layer.cells, item.in_rows) = {};
+  }
+
+ private:
+  template <class Real>
+  struct Results {
+    Each<Gates<Real>> sums;
+    Each<Real> states, hidden;
+  };
+
+  template <class Cell, class T, class Real>
+  HOTLAYERS_HOST_DEVICE static Results<Real> update(const Inputs<T, Real>& inputs,
+                                                    const Each<Gates<Real>>& recurrent,
+                                                    const Each<Gates<Real>>& biases) {
+    Results<Real> results;
+    for (int i = 0; i < kWidth; ++i) {
+      results.sums[i] = Cell::of_input(inputs.gates[i].template as<Real>()) + biases[i] +
+                        Cell::of_hidden(recurrent[i]);
+    }
+    for (int i = 0; i < kWidth; ++i) {
+      const Cell cell(results.sums[i], inputs.states[i]);
+      results.states[i] = cell.state();
+      results.hidden[i] = cell.hidden();
+    }
+    return results;
   }
 };
 
-template <CellKind kKind, int kWidth>
-struct CellGradStep : Step {
-  int64_t count() const { return elements(layer.padded_units()) / kWidth; }
+template <int kWidth>
+struct ProjectionStep : StepWork<kWidth, false> {
+  template <class Numerics>
+  HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
+    using Sums = AlignedVector<typename Numerics::Real, kWidth>;
+    const Item item = this->item_of(index);
+    if (!item.is_active()) return clear<Numerics>(item);
+    finish<Numerics>(item, Sums::at(this->buffers.projection_sums, item.in_buffers));
+  }
+
+  template <class Numerics, class Real>
+  HOTLAYERS_HOST_DEVICE void finish(const Item& item, const AlignedVector<Real, kWidth>& sums) const {
+    this->template emit<typename Numerics::Element>(item, sums);
+  }
+
+  template <class Numerics>
+  HOTLAYERS_HOST_DEVICE void clear(const Item& item) const {
+    this->store_output(item, AlignedVector<typename Numerics::Element, kWidth>{});
+  }
+};
+
+// In the backward pass, cuBLAS adds the gradient that a step passes back to the hidden state's. A
+// kernel of ours gives it to the next `finish` instead.
+
+template <int kWidth>
+struct ProjectionGradStep : StepWork<kWidth, false> {
+  using Step::buffers, Step::layer;
+  template <class T>
+  using Each = AlignedVector<T, kWidth>;
 
   template <class Numerics>
   HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
-    using Real = typename Numerics::Real;
-    const auto item = item_of<kWidth>(index, layer.padded_units());
-    finish<Numerics>(item, layer.projects ? in_states<Real>(buffers.projection_sums, item)
-                                          : collect<typename Numerics::Element, Real>(item));
+    const Item item = this->item_of(index);
+    item.is_active() ? finish<Numerics>(item, Each<typename Numerics::Real>{})
+                     : clear<Numerics>(item);
   }
 
-  template <class Numerics, class Real = typename Numerics::Real>
-  HOTLAYERS_HOST_DEVICE void finish(const Item<kWidth>& item,
-                                    AlignedVector<Real, kWidth> hidden_grads) const {
+  template <class Numerics, class Real>
+  HOTLAYERS_HOST_DEVICE void finish(const Item& item, const Each<Real>& passed_back) const {
     using T = typename Numerics::Element;
-    using Cell = CellOf<kKind, Numerics>;
-    AlignedVector<Gates<T>, kWidth> gate_grads{};
-    AlignedVector<T, kWidth> unprojected{};
-    if (item.active) {
-      const auto gates = in_rows<Gates<T>>(layer.gates, item);
-      const auto previous = in_rows<T>(layer.cells, item).template as<Real>();
-      auto state_grads = in_states<Real>(layer.cell_states, item);
-      for (int i = 0; i < kWidth; ++i) {
-        const Cell cell(gates[i].template as<Real>(), previous[i]);
-        const auto gradients = cell.slopes().backward(hidden_grads[i], state_grads[i]);
-        state_grads[i] = gradients.previous;
-        gate_grads[i] = gradients.sums.template as<T>();
-        unprojected[i] = static_cast<T>(cell.hidden());
-      }
-      // The next product adds to what is left in the hidden state's gradient.
-      if (!layer.projects) {
-        in_states<Real>(layer.hidden_states, item) =
-            Cell::kStateIsHidden ? state_grads : AlignedVector<Real, kWidth>{};
-      }
-      if (!Cell::kStateIsHidden) in_states<Real>(layer.cell_states, item) = state_grads;
-      for (int i = 0; i < kWidth; ++i) {
-        if (item.unit + i >= layer.units) gate_grads[i] = {};
-      }
-    }
-    in_states<Gates<T>>(buffers.operand, item) = gate_grads;
-    in_rows<Gates<T>>(layer.gate_grads, item) = gate_grads;
-    if (layer.projects) in_rows<T>(layer.unprojected, item) = unprojected;
+    auto& state = Each<Real>::at(layer.hidden_states, item.in_states);
+    const Each<Real> output = this->template load_output_grad<T>(item).template as<Real>();
+    const Each<T> gradient = (state + output + passed_back).template as<T>();
+    state = {};
+    Each<T>::at(buffers.projection_operand, item.in_buffers) = gradient;
+    Each<T>::at(layer.projected_grads, item.in_rows) = gradient;
+  }
+
+  template <class Numerics>
+  HOTLAYERS_HOST_DEVICE void clear(const Item& item) const {
+    if (layer.lengths.order != nullptr) return;
+    Each<typename Numerics::Element>::at(layer.projected_grads, item.in_rows) = {};
   }
 };
 
 template <int kWidth>
-using LstmStep = CellStep<CellKind::kLstm, kWidth>;
+struct CellGradStep : StepWork<kWidth, true> {
+  using Step::buffers, Step::layer;
+  template <class T>
+  using Each = AlignedVector<T, kWidth>;
+
+  template <class T, class Real>
+  struct Inputs {
+    Each<Gates<T>> gates;
+    Each<T> previous, output_grads;
+    Each<Real> state_grads, hidden_grads;
+  };
+
+  template <class Numerics>
+  HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
+    using Sums = Each<typename Numerics::Real>;
+    const Item item = this->item_of(index);
+    if (!item.is_active()) return clear<Numerics>(item);
+    finish<Numerics>(item, load<Numerics>(item),
+                     layer.projects ? Sums::at(buffers.projection_sums, item.in_buffers) : Sums{});
+  }
+
+  template <class Numerics, class T = typename Numerics::Element,
+            class Real = typename Numerics::Real>
+  HOTLAYERS_HOST_DEVICE Inputs<T, Real> load(const Item& item) const {
+    Inputs<T, Real> inputs{Each<Gates<T>>::at(layer.gates, item.in_rows),
+                           Each<T>::at(layer.cells, item.in_rows)};
+    if (!layer.is_gru) inputs.state_grads = Each<Real>::at(layer.cell_states, item.in_states);
+    if (layer.projects) return inputs;
+    inputs.hidden_grads = Each<Real>::at(layer.hidden_states, item.in_states);
+    inputs.output_grads = this->template load_output_grad<T>(item);
+    return inputs;
+  }
+
+  /// The `product` is the rest of the hidden state's gradient.
+  template <class Numerics, class T, class Real>
+  HOTLAYERS_HOST_DEVICE void finish(const Item& item, const Inputs<T, Real>& inputs,
+                                    const Each<Real>& product) const {
+    const Each<Real> total = inputs.hidden_grads + inputs.output_grads.template as<Real>() + product;
+    const Results<T, Real> results = layer.is_gru ? update<GruCell<Numerics>>(inputs, total)
+                                                  : update<LstmCell<Numerics>>(inputs, total);
+    const auto gate_grads = this->without_padding(item, results.gate_grads, layer.units);
+    Each<Gates<T>>::at(buffers.operand, item.in_buffers) = gate_grads;
+    Each<Gates<T>>::at(layer.gate_grads, item.in_rows) = gate_grads;
+    // A GRU's state is its hidden state.
+    void* states = layer.is_gru ? layer.hidden_states : layer.cell_states;
+    Each<Real>::at(states, item.in_states) = results.state_grads;
+    if (layer.projects) {
+      Each<T>::at(layer.unprojected, item.in_rows) = results.hidden;
+    } else if (!layer.is_gru) {
+      Each<Real>::at(layer.hidden_states, item.in_states) = {};
+    }
+  }
+
+  /// Products that gather, for which the sequences have an order, read no padding.
+  template <class Numerics>
+  HOTLAYERS_HOST_DEVICE void clear(const Item& item) const {
+    using T = typename Numerics::Element;
+    if (layer.lengths.order != nullptr) return;
+    Each<Gates<T>>::at(layer.gate_grads, item.in_rows) = {};
+    if (layer.projects) Each<T>::at(layer.unprojected, item.in_rows) = {};
+  }
+
+ private:
+  template <class T, class Real>
+  struct Results {
+    Each<Gates<T>> gate_grads;
+    Each<Real> state_grads;
+    Each<T> hidden;
+  };
+
+  template <class Cell, class T, class Real>
+  HOTLAYERS_HOST_DEVICE static Results<T, Real> update(const Inputs<T, Real>& inputs,
+                                                       const Each<Real>& hidden_grads) {
+    Results<T, Real> results;
+    for (int i = 0; i < kWidth; ++i) {
+      const Cell cell(inputs.gates[i].template as<Real>(), static_cast<Real>(inputs.previous[i]));
+      const auto gradients = cell.slopes().backward(hidden_grads[i], inputs.state_grads[i]);
+      results.gate_grads[i] = gradients.sums.template as<T>();
+      results.state_grads[i] = gradients.previous;
+      results.hidden[i] = static_cast<T>(cell.hidden());
+    }
+    return results;
+  }
+};
+
+/// Adds what the first step passes back to the initial state's gradient.
 template <int kWidth>
-using GruStep = CellStep<CellKind::kGru, kWidth>;
-template <int kWidth>
-using LstmGradStep = CellGradStep<CellKind::kLstm, kWidth>;
-template <int kWidth>
-using GruGradStep = CellGradStep<CellKind::kGru, kWidth>;
+struct InitialGradStep : StepWork<kWidth, false> {
+  template <class Numerics, class Real>
+  HOTLAYERS_HOST_DEVICE void finish(const Item& item,
+                                    const AlignedVector<Real, kWidth>& passed_back) const {
+    auto& state = AlignedVector<Real, kWidth>::at(this->layer.hidden_states, item.in_states);
+    state = state + passed_back;
+  }
+
+  template <class Numerics>
+  HOTLAYERS_HOST_DEVICE void clear(const Item& /*item*/) const {}
+};
 
 }  // namespace hotlayers::lstm_detail

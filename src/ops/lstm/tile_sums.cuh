@@ -48,6 +48,17 @@ class TileSums {
     __syncthreads();
   }
 
+  /// Adds up what so many warps have shared.
+  __device__ static Sums total(const Partial* partials, int parts, int column, int unit) {
+    Sums sums{};
+    for (int part = 0; part < parts; ++part) {
+      const Sums partial = partials[part][column][unit];
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) sums[row] += partial[row];
+    }
+    return sums;
+  }
+
   /// Adds up the sums of each group's `parts` warps, and calls `take(column, unit, sums)` for the
   /// block's first `columns` and `units`.
   template <class Take>
@@ -59,13 +70,7 @@ class TileSums {
     columns = min(columns, kProductWarps / parts * kColumns);
     for (int column = threadIdx.x / kWarpUnits; column < columns;
          column += kProductThreads / kWarpUnits) {
-      Sums sums{};
-      for (int part = 0; part < parts; ++part) {
-        const Sums partial = partials[column / kColumns * parts + part][column % kColumns][unit];
-#pragma unroll
-        for (int row = 0; row < kRows; ++row) sums[row] += partial[row];
-      }
-      take(column, unit, sums);
+      take(column, unit, total(partials + column / kColumns * parts, parts, column % kColumns, unit));
     }
   }
 

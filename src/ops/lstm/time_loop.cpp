@@ -1,14 +1,10 @@
 #include "ops/lstm/time_loop.h"
 
 #include <algorithm>
-#include <bit>
 #include <functional>
 #include <tuple>
 
-#include "core/gemm.h"
 #include "core/tuning_cache.h"
-#include "ops/lstm/for_each.h"
-#include "ops/lstm/packing.h"
 
 namespace hotlayers::lstm_detail {
 namespace {
@@ -44,38 +40,6 @@ Config config_of(const Context& context, const Problem& problem, Pass pass,
   return target ? cached_config(problem, pass, *target) : Config{};
 }
 
-/// A step has few cells, so a GPU gives each a thread. The CPU takes a vector of them at a time.
-template <template <int> class Work>
-void run_step(const Context& context, const Step& step) {
-  if constexpr (kHasCuda) {
-    if (context.device.is_cuda()) return for_each_cuda(context, step.layer.dtype, Work<1>{step});
-  }
-  for_each_cpu(step.layer.dtype, Work<kVectorWidth>{step});
-}
-
-/// A step's product for the first sequences of each direction. Planning one takes as long as a
-/// step, so it may take up to a quarter more sequences than it is asked for.
-class StepProduct {
- public:
-  StepProduct(const Context& context, const Gemm& whole) : context_(context), gemm_(whole) {}
-
-  void run(int sequences) {
-    const auto granule = std::max<int64_t>(std::bit_floor<unsigned>(sequences) / 4, 1);
-    const int64_t rows = std::min(round_up(int64_t{sequences}, granule), batch_);
-    if (!planned_ || rows != gemm_.a.rows) {
-      gemm_.a.rows = gemm_.c.rows = rows;
-      planned_ = plan_gemm(context_, gemm_);
-    }
-    planned_();
-  }
-
- private:
-  const Context& context_;
-  Gemm gemm_;
-  int64_t batch_ = gemm_.a.rows;
-  std::function<void()> planned_;
-};
-
 }  // namespace
 
 TimeLoop::TimeLoop(Arena& arena, const Context& context, const Problem& whole, Pass pass,
@@ -87,23 +51,12 @@ TimeLoop::TimeLoop(Arena& arena, const Context& context, const Problem& whole, P
       products_(arena, context, whole, pass, config_.gathers) {
   if (config_.folds) folded_.emplace(arena, products_, whole, pass, config_.overlap);
   const Problem problem = config_.folds ? whole.without_projection() : whole;
-  const auto target = config_.scope == Scope::kStepwise ? std::nullopt : target_of(context);
-  if (target) {
+  const std::optional<Target> target = target_of(context);
+  if (target && config_.scope != Scope::kStepwise) {
     ring_ = arena.take(persistent_.emplace(problem, pass, config_, *target).ring_bytes());
-    return;
+  } else {
+    stepwise_.emplace(arena, context, problem, pass, config_, target);
   }
-  const int64_t states = int64_t{problem.directions} * problem.batch;
-  const DType wide = accumulator_type(problem.dtype);
-  const int projected =
-      problem.projects ? std::max(problem.padded_units(), problem.padded_outputs()) : 0;
-  const bool forward = pass == Pass::kForward;
-  buffers_ = {take(arena, states * (forward ? problem.padded_outputs() : problem.padded_gates()),
-                   problem.dtype),
-              take(arena, forward ? states * problem.padded_gates() : 0, wide),
-              take(arena, states * projected, problem.dtype),
-              take(arena, states * projected, wide)};
-  gemm_workspace_ = take_gemm_workspace(arena, context, states * problem.padded_outputs(),
-                                        forward ? 0 : problem.padded_gates());
 }
 
 size_t TimeLoop::most_forward_bytes(const Context& context, const Problem& problem,
@@ -165,81 +118,8 @@ void TimeLoop::loop(const Context& context, const Wave& wave) const {
       return (plan.in_warps ? recur_in_cluster_warps : recur_in_clusters)(context, wave, plan);
     }
   }
-  for (const Recurrence& layer : wave) {
-    pass_ == Pass::kForward ? step_forward(context, layer) : step_backward(context, layer);
-  }
-}
-
-void TimeLoop::step_forward(const Context& context, const Recurrence& layer) const {
-  const int units = layer.padded_units();
-  const int outputs = layer.padded_outputs();
-  const auto product = [&](void* operand, void* weights, void* sums, int depth, int width) {
-    return StepProduct(context, {.dtype = layer.dtype,
-                                 .a = {operand, layer.batch, depth},
-                                 .b = GemmOperand{weights, width, depth}.transposed(),
-                                 .c = {sums, layer.batch, width},
-                                 .batch = layer.directions,
-                                 .wide_result = true,
-                                 .workspace = gemm_workspace_});
-  };
-  auto recur = product(buffers_.operand, layer.weights, buffers_.sums, outputs, kGates * units);
-  auto project = product(buffers_.projection_operand, layer.projection, buffers_.projection_sums,
-                         units, outputs);
-
-  fill_states(context, layer, outputs, {buffers_.operand}, {layer.hidden_states, true});
-  for (int index = 0; index < layer.steps; ++index) {
-    const Step step{layer, buffers_, index};
-    if constexpr (kHasCuda) {
-      if (context.device.is_cuda() && takes_projected_step(layer, step.sequences)) {
-        projected_step(context, step);
-        continue;
-      }
-    }
-    recur.run(step.sequences);
-    layer.is_gru ? run_step<GruStep>(context, step) : run_step<LstmStep>(context, step);
-    if (!layer.projects) continue;
-    project.run(step.sequences);
-    run_step<ProjectionStep>(context, step);
-  }
-}
-
-void TimeLoop::step_backward(const Context& context, const Recurrence& layer) const {
-  const int units = layer.padded_units();
-  const int outputs = layer.padded_outputs();
-  StepProduct recur(context, {.dtype = layer.dtype,
-                              .a = {buffers_.operand, layer.batch, kGates * units},
-                              .b = GemmOperand{layer.weights, outputs, kGates * units}.transposed(),
-                              .c = {layer.hidden_states, layer.batch, outputs},
-                              .batch = layer.directions,
-                              .wide_result = true,
-                              .accumulate = true,
-                              .workspace = gemm_workspace_});
-  StepProduct unproject(context, {.dtype = layer.dtype,
-                                  .a = {buffers_.projection_operand, layer.batch, outputs},
-                                  .b = GemmOperand{layer.projection, units, outputs}.transposed(),
-                                  .c = {buffers_.projection_sums, layer.batch, units},
-                                  .batch = layer.directions,
-                                  .wide_result = true,
-                                  .workspace = gemm_workspace_});
-
-  const auto step_cells = [&](const Step& step) {
-    if constexpr (kHasCuda) {
-      if (context.device.is_cuda() && takes_projected_step(layer, step.sequences)) {
-        return projected_grad_step(context, step);
-      }
-    }
-    if (layer.projects) unproject.run(step.sequences);
-    layer.is_gru ? run_step<GruGradStep>(context, step) : run_step<LstmGradStep>(context, step);
-  };
-
-  // The product may reach sequences that have not joined yet, and must add nothing to their state.
-  if (layer.is_packed) fill_states(context, layer, kGates * units, {buffers_.operand}, {});
-  for (int index = layer.steps - 1; index >= 0; --index) {
-    const Step step{layer, buffers_, index};
-    if (layer.projects) run_step<ProjectionGradStep>(context, step);
-    step_cells(step);
-    recur.run(step.sequences);
-  }
+  if (!stepwise_) return;
+  for (const Recurrence& layer : wave) stepwise_->run(context, layer);
 }
 
 }  // namespace hotlayers::lstm_detail

@@ -4,13 +4,12 @@
 
 #include <functional>
 #include <optional>
-#include <span>
 
 #include "core/workspace.h"
 #include "ops/lstm/folded_projection.h"
 #include "ops/lstm/recurrence.h"
 #include "ops/lstm/row_products.h"
-#include "ops/lstm/steps.h"
+#include "ops/lstm/stepwise.h"
 #include "ops/lstm/tuning.h"
 
 namespace hotlayers::lstm_detail {
@@ -42,8 +41,6 @@ class TimeLoop {
  private:
   void run_wave(const Context& context, const Wave& wave) const;
   void loop(const Context& context, const Wave& wave) const;
-  void step_forward(const Context& context, const Recurrence& layer) const;
-  void step_backward(const Context& context, const Recurrence& layer) const;
 
   Pass pass_;
   Config config_;
@@ -52,8 +49,7 @@ class TimeLoop {
   std::optional<FoldedProjection> folded_;
   std::optional<Plan> persistent_;
   std::byte* ring_ = nullptr;
-  StepBuffers buffers_{};
-  std::span<std::byte> gemm_workspace_;
+  std::optional<Stepwise> stepwise_;
 };
 
 /// The persistent kernels, one function for each scope.
@@ -64,10 +60,5 @@ void recur_in_blocks(const Context& context, const Wave& wave, const Plan& plan)
 HOTLAYERS_HOPPER_ONLY void recur_in_clusters(const Context& context, const Wave& wave,
                                              const Plan& plan);
 void recur_in_grid(const Context& context, const Wave& wave, const Plan& plan, std::byte* ring);
-
-/// A forward step of a projected layer in two launches, where cuBLAS and the cells take five.
-void projected_step(const Context& context, const Step& step);
-/// A backward step's product with the projection, and its cells, in one launch.
-void projected_grad_step(const Context& context, const Step& step);
 
 }  // namespace hotlayers::lstm_detail

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <limits>
 #include <optional>
 
 #include "ops/lstm/estimates.h"
@@ -146,19 +147,6 @@ double estimate(const Problem& problem, Pass pass, const Plan& plan, const Targe
   return time;
 }
 
-double estimate_stepwise(const Problem& problem, Pass pass, const Target& target) {
-  const double weights =
-      1.0 * problem.directions * (problem.projects ? kGates + 1 : kGates) * problem.units;
-  const auto rows = static_cast<double>(problem.rows());
-  const double cells = rows * problem.directions * problem.units / target.device.multiprocessors;
-  // A cell's gates and output pass through device memory, so a wider type takes longer.
-  const double cell = 1 + 0.6 * size_of(problem.dtype);
-  const double device = kSmallProduct * problem.steps + cell * cells +
-                        estimate_products(weights * problem.outputs * rows, problem, target);
-  const double launches = (problem.projects ? 2 : 1) * kLaunchPair * problem.steps;
-  return std::max(launches, device * (pass == Pass::kForward ? 1 : 1.3));
-}
-
 /// What a folded projection adds to its loop. It has three products, and four other launches.
 double estimate_folding(const Problem& problem, Pass pass, const Target& target) {
   const double weights = 1.0 * problem.directions * problem.units * problem.outputs;
@@ -250,11 +238,6 @@ bool may_gather(const Problem& problem) {
          count_input_products(problem) * problem.layers >= kLeastProducts;
 }
 
-bool takes_projected_step(const Problem& problem, int sequences) {
-  // Each 32 sequences read the weights again.
-  return problem.projects && problem.dtype != DType::kFloat64 && sequences <= 64;
-}
-
 std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Target& target) {
   std::vector<Plan> plans;
   if (problem.dtype == DType::kFloat64 || problem.rows() == 0) return plans;
@@ -266,8 +249,15 @@ std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Targe
 }
 
 Config choose_config(const Problem& problem, Pass pass, const Target& target) {
-  Config best{.gathers = can_gather(problem)};
-  double least = estimate_stepwise(problem, pass, target);
+  Config best;
+  double least = std::numeric_limits<double>::infinity();
+  for (const Config& config : candidate_steppers(problem, pass, target)) {
+    const double time = estimate_stepwise(problem, pass, config, target);
+    if (time >= least) continue;
+    least = time;
+    best = config;
+  }
+  best.gathers = can_gather(problem);
   if (problem.projects) least -= estimate_folding(problem, pass, target);
   for (const Plan& plan : candidate_plans(problem, pass, target)) {
     const double time = estimate(problem, pass, plan, target);

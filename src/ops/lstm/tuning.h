@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "ops/lstm/plan.h"
+#include "ops/lstm/stepwise_tuning.h"
 
 namespace hotlayers::lstm_detail {
 
@@ -12,14 +13,11 @@ bool may_fold(const Problem& problem);
 /// Whether the rules may gather the real rows, of this problem or of one with fewer of them.
 bool may_gather(const Problem& problem);
 
-/// For each scope, size of block, number of tiles and overlap that can run the problem, the fewest
-/// columns that do not add a wave of teams.
+/// The plans whose cells are in warps, and for each scope, size of block, number of tiles and
+/// overlap that can run the problem, the fewest columns that do not add a wave of teams.
 std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Target& target);
 
 /// The shipped rules: the candidate with the least estimated time, or else the stepwise path.
 Config choose_config(const Problem& problem, Pass pass, const Target& target);
-
-/// Whether a step of the stepwise path on a GPU takes our own products, which suit few sequences.
-bool takes_projected_step(const Problem& problem, int sequences);
 
 }  // namespace hotlayers::lstm_detail

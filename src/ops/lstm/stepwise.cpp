@@ -1,0 +1,157 @@
+#include "ops/lstm/stepwise.h"
+
+#include <algorithm>
+#include <bit>
+#include <functional>
+
+#include "core/gemm.h"
+#include "ops/lstm/for_each.h"
+#include "ops/lstm/packing.h"
+
+namespace hotlayers::lstm_detail {
+namespace {
+
+/// A step has few cells, so a GPU gives each a thread. The CPU takes a vector of them at a time.
+template <template <int> class Work>
+void run_step(const Context& context, const Step& step) {
+  if constexpr (kHasCuda) {
+    if (context.device.is_cuda()) return for_each_cuda(context, step.layer.dtype, Work<1>{step});
+  }
+  for_each_cpu(step.layer.dtype, Work<kVectorWidth>{step});
+}
+
+/// A step's product for the first sequences of each direction. Planning one takes as long as a
+/// step, so it may take up to a quarter more sequences than it is asked for.
+class StepProduct {
+ public:
+  StepProduct(const Context& context, const Gemm& whole) : context_(context), gemm_(whole) {}
+
+  void run(int sequences) {
+    const auto granule = std::max<int64_t>(std::bit_floor<unsigned>(sequences) / 4, 1);
+    const int64_t rows = std::min(round_up(int64_t{sequences}, granule), batch_);
+    if (!planned_ || rows != gemm_.a.rows) {
+      gemm_.a.rows = gemm_.c.rows = rows;
+      planned_ = plan_gemm(context_, gemm_);
+    }
+    planned_();
+  }
+
+ private:
+  const Context& context_;
+  Gemm gemm_;
+  int64_t batch_ = gemm_.a.rows;
+  std::function<void()> planned_;
+};
+
+}  // namespace
+
+Stepwise::Stepwise(Arena& arena, const Context& context, const Problem& problem, Pass pass,
+                   const Config& config, const std::optional<Target>& target)
+    : pass_(pass), stepper_(config.stepper), tile_{config.columns, config.units} {
+  if (stepper_ == Stepper::kCooperative && target) {
+    cooperative_.emplace(problem, pass, config.columns, target->device);
+  }
+  const bool forward = pass == Pass::kForward;
+  const int64_t states = int64_t{problem.directions} * problem.batch;
+  const int64_t outputs = problem.padded_outputs();
+  const int64_t operand = states * (forward ? outputs : problem.padded_gates());
+  const int64_t projected = problem.projects ? std::max<int64_t>(problem.padded_units(), outputs) : 0;
+  int64_t sums = cooperative_ ? cooperative_->split.parts * states * outputs : 0;
+  if (forward) {
+    const int few = problem.directions * std::min(problem.batch, kMostCooperativeSequences);
+    sums = std::max(states * problem.padded_gates(),
+                    problem.projects && target ? kMostParts * outputs * few : 0);
+  }
+
+  const DType wide = accumulator_type(problem.dtype);
+  void* first = take(arena, operand, problem.dtype);
+  const bool alternates = forward || stepper_ == Stepper::kFused;
+  buffers_ = {first, alternates ? take(arena, operand, problem.dtype) : first,
+              take(arena, sums, wide), take(arena, states * projected, problem.dtype),
+              take(arena, states * projected, wide)};
+  if (forward || stepper_ == Stepper::kGemm) {
+    gemm_workspace_ =
+        take_gemm_workspace(arena, context, states * outputs, forward ? 0 : problem.padded_gates());
+  }
+}
+
+void Stepwise::run(const Context& context, Recurrence layer) const {
+  const bool forward = pass_ == Pass::kForward;
+  if constexpr (kHasCuda) {
+    if (stepper_ != Stepper::kGemm) {
+      const int index = forward ? 0 : layer.steps - 1;
+      const Step first{layer, buffers_, index, layer.sequences_at(index)};
+      if (forward) run_step<FirstOperand>(context, first);
+      return cooperative_ ? cooperative_steps(context, first, pass_, *cooperative_)
+                          : fused_steps(context, first, pass_, tile_);
+    }
+  }
+  // cuBLAS adds to the states where they lie, and could skip no sequence if they had an order.
+  layer.lengths.order = nullptr;
+  forward ? forward_by_gemms(context, layer) : backward_by_gemms(context, layer);
+}
+
+void Stepwise::forward_by_gemms(const Context& context, const Recurrence& layer) const {
+  const int units = layer.padded_units();
+  const int outputs = layer.padded_outputs();
+  const auto product = [&](void* operand, void* weights, void* sums, int depth, int width) {
+    return StepProduct(context, {.dtype = layer.dtype,
+                                 .a = {operand, layer.batch, depth},
+                                 .b = GemmOperand{weights, width, depth}.transposed(),
+                                 .c = {sums, layer.batch, width},
+                                 .batch = layer.directions,
+                                 .wide_result = true,
+                                 .workspace = gemm_workspace_});
+  };
+  StepBuffers buffers = buffers_;
+  buffers.previous = buffers.operand;
+  auto recur = product(buffers.operand, layer.weights, buffers.sums, outputs, kGates * units);
+  auto project = product(buffers.projection_operand, layer.projection, buffers.projection_sums,
+                         units, outputs);
+
+  for (int index = 0; index < layer.steps; ++index) {
+    const Step step{layer, buffers, index, layer.sequences_at(index)};
+    if (index == 0) run_step<FirstOperand>(context, step);
+    recur.run(step.sequences);
+    run_step<CellStep>(context, step);
+    if (!layer.projects) continue;
+    project.run(step.sequences);
+    run_step<ProjectionStep>(context, step);
+  }
+}
+
+void Stepwise::backward_by_gemms(const Context& context, const Recurrence& layer) const {
+  const int units = layer.padded_units();
+  const int outputs = layer.padded_outputs();
+  StepProduct recur(context, {.dtype = layer.dtype,
+                              .a = {buffers_.operand, layer.batch, kGates * units},
+                              .b = GemmOperand{layer.weights, outputs, kGates * units}.transposed(),
+                              .c = {layer.hidden_states, layer.batch, outputs},
+                              .batch = layer.directions,
+                              .wide_result = true,
+                              .accumulate = true,
+                              .workspace = gemm_workspace_});
+  StepProduct unproject(context, {.dtype = layer.dtype,
+                                  .a = {buffers_.projection_operand, layer.batch, outputs},
+                                  .b = GemmOperand{layer.projection, units, outputs}.transposed(),
+                                  .c = {buffers_.projection_sums, layer.batch, units},
+                                  .batch = layer.directions,
+                                  .wide_result = true,
+                                  .workspace = gemm_workspace_});
+
+  // The product reaches sequences that have not joined yet, and must add nothing to their state.
+  if (layer.lengths.of_sequences != nullptr) {
+    fill_states(context, layer, kGates * units, {buffers_.operand}, {});
+  }
+  for (int index = layer.steps - 1; index >= 0; --index) {
+    const Step step{layer, buffers_, index, layer.sequences_at(index)};
+    if (layer.projects) {
+      run_step<ProjectionGradStep>(context, step);
+      unproject.run(step.sequences);
+    }
+    run_step<CellGradStep>(context, step);
+    recur.run(step.sequences);
+  }
+}
+
+}  // namespace hotlayers::lstm_detail
