@@ -112,16 +112,15 @@ void multiply(const Gemm& gemm, int threads) {
 
 }  // namespace
 
-std::span<std::byte> take_gemm_workspace(Arena& arena, const Context& context, int64_t results,
-                                         int64_t depth) {
+std::span<std::byte> take_gemm_workspace(Arena& arena, const Context& context, DType dtype,
+                                         int64_t results, int64_t depth) {
   if (!context.device.is_cuda()) return {};
-  // A deep product with few results fills the card only if it is split along its depth.
+  // A deep product with few results fills the card only if it is split along its depth. In float32,
+  // cuBLAS makes many short splits, and without room for them it can be twenty times slower.
   constexpr int64_t kMiB = 1 << 20;
-  constexpr int64_t kResultsOfAFullCard = int64_t{144} * 128 * 128;
-  const int64_t splits =
-      std::min(depth / 1024, kResultsOfAFullCard / std::max<int64_t>(results, 1));
-  const int64_t bytes = std::max(splits > 1 ? splits * results * 4 : 0, kMiB);
-  return arena.take_span(bytes);
+  const int64_t splits = depth / (dtype == DType::kFloat32 ? 64 : 1024);
+  const int64_t bytes = splits > 1 ? std::min<int64_t>(splits, 32) * results * 4 : 0;
+  return arena.take_span(std::clamp(bytes, kMiB, (dtype == DType::kFloat32 ? 32 : 9) * kMiB));
 }
 
 std::function<void()> plan_gemm(const Context& context, const Gemm& gemm) {

@@ -2,6 +2,11 @@
 // never reach device memory. A block takes a tile of sequences and units, and each warpgroup 64 of
 // those sequences. Two blocks share a multiprocessor, so that one multiplies while the other waits
 // for its rows. A tile whose sequences have all ended multiplies nothing.
+//
+// Where the tiles are too few to fill the card, the blocks of a cluster split the depth of one.
+// Each then adds up the sums of a share of its sequences, and updates their cells.
+
+#include <cooperative_groups.h>
 
 #include "gpu/runtime.cuh"
 #include "gpu/tensor_map.cuh"
@@ -12,12 +17,14 @@
 namespace hotlayers::lstm_detail {
 namespace {
 
+/// The neighbouring units of a thread's item.
 constexpr int kPair = 2;
 
 struct Operands {
   /// [places, directions, depth], and [directions x units, gates, depth].
   gpu::MatrixMap previous, weights;
-  int depth;
+  /// Each of so many blocks takes so many trips along the depth.
+  int splits, trips;
 };
 
 /// A unit has `kRows` rows of weights: one in the backward pass, and else its cell's gates.
@@ -41,7 +48,8 @@ class FusedStep {
   struct Shared {
     union {
       Stage stages[kStages];
-      /// The padding puts neighbouring sequences in different banks.
+      /// This block's share of the columns, from each block of the cluster. The padding puts
+      /// neighbouring sequences in different banks.
       float sums[kColumns][kWidth + 8];
     };
     /// Each column's first.
@@ -49,14 +57,18 @@ class FusedStep {
     gpu::Barrier landed[kStages];
   };
 
-  /// Neighbouring blocks take the same sequences, whose rows then lie together.
+  /// Neighbouring clusters take the same sequences, whose rows then lie together.
   __device__ FusedStep(const Step& step, const Operands& operands, Shared& shared)
       : step_(step),
         operands_(operands),
         shared_(shared),
-        first_unit_(blockIdx.x % ceil_div(step.layer.padded_units(), kUnits) * kUnits),
-        first_place_(blockIdx.x / ceil_div(step.layer.padded_units(), kUnits) * kColumns),
-        columns_(min(step.sequences - first_place_, kColumns)) {}
+        split_(blockIdx.x % operands.splits),
+        share_(kColumns / operands.splits) {
+    const int tile = blockIdx.x / operands.splits, tiles = ceil_div(step.layer.padded_units(), kUnits);
+    first_unit_ = tile % tiles * kUnits;
+    first_place_ = tile / tiles * kColumns;
+    columns_ = min(step.sequences - first_place_, kColumns);
+  }
 
   /// The backward pass ends with a launch that `is_extra`, for the initial state's gradient.
   __device__ void run(bool is_extra) {
@@ -81,7 +93,7 @@ class FusedStep {
     } else if (!is_extra) {
       update(CellGradStep<kPair>{step_}, is_live);
     } else {
-      for (int column = first_column(); column < columns_; column += kColumnsAtOnce) {
+      for (int column = first_column(); column < end_column(); column += kColumnsAtOnce) {
         const Item item = item_of(column);
         if (item.is_active()) InitialGradStep<kPair>{step_}.finish<Numerics>(item, sum_of(column, 0));
       }
@@ -94,41 +106,49 @@ class FusedStep {
   static constexpr int kBatch = 4;
 
   __device__ int unit() const { return first_unit_ + threadIdx.x % kLanes * kPair; }
-  __device__ static int first_column() { return threadIdx.x / kLanes; }
+  __device__ int first_column() const { return split_ * share_ + threadIdx.x / kLanes; }
+  __device__ int end_column() const { return min((split_ + 1) * share_, columns_); }
   __device__ Item item_of(int column) const { return shared_.items[column].shifted(unit()); }
+
   __device__ Pair sum_of(int column, int row) const {
-    return Pair::at(shared_.sums[column], row * kUnits + threadIdx.x % kLanes * kPair);
+    Pair total{};
+#pragma unroll
+    for (int split = 0; split < kMostSplits; ++split) {
+      const int from = column + (split - split_) * share_;
+      if (split >= operands_.splits) continue;
+      total = total + Pair::at(shared_.sums[from], row * kUnits + threadIdx.x % kLanes * kPair);
+    }
+    return total;
   }
 
   __device__ void fetch(int trip) const {
-    if (threadIdx.x != 0 || trip * kStageDepth >= operands_.depth) return;
+    if (trip >= operands_.trips) return;
     Stage& stage = shared_.stages[trip % kStages];
     gpu::Barrier& landed = shared_.landed[trip % kStages];
+    const int depth = (split_ * operands_.trips + trip) * kStageDepth;
     landed.arrive_after_bytes(sizeof(Stage));
-    operands_.previous.load(stage.previous, landed, first_place_, blockIdx.y, trip * kStageDepth);
+    operands_.previous.load(stage.previous, landed, first_place_, blockIdx.y, depth);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       operands_.weights.load(stage.weights[row], landed,
                              blockIdx.y * step_.layer.padded_units() + first_unit_,
-                             row < kGap ? row : row + 1, trip * kStageDepth);
+                             row < kGap ? row : row + 1, depth);
     }
   }
 
-  /// Leaves the sums in shared memory.
   __device__ void multiply() const {
-    for (int trip = 0; trip < kStages; ++trip) fetch(trip);
+    if (threadIdx.x < kStages) fetch(threadIdx.x);
     if (unit() < step_.layer.padded_units() && threadIdx.x % 4 == 0) {
-      for (int column = first_column(); column < columns_; column += kColumnsAtOnce) {
+      for (int column = first_column(); column < end_column(); column += kColumnsAtOnce) {
         prefetch_rows<T>(step_.layer, kPass, item_of(column));
       }
     }
 
-    const int warp = gpu::warp_index();
-    const int first_row = warp / gpu::kWarpgroupWarps * gpu::kWgmmaRows;
+    const int first_row = gpu::warp_index() / gpu::kWarpgroupWarps * gpu::kWgmmaRows;
     float c[kWidth / 8][4] = {};
     gpu::pin_registers(c);
 #pragma unroll 1
-    for (int trip = 0; trip * kStageDepth < operands_.depth; ++trip) {
+    for (int trip = 0; trip < operands_.trips; ++trip) {
       const Stage& stage = shared_.stages[trip % kStages];
       const uint64_t a = gpu::swizzled_tile_descriptor(gpu::shared_address(stage.previous[first_row]));
       const uint64_t b = gpu::swizzled_tile_descriptor(gpu::shared_address(stage.weights));
@@ -142,25 +162,36 @@ class FusedStep {
       // Once every warp is done with the trip before, its stage is free.
       cute::warpgroup_wait<1>();
       __syncthreads();
-      if (trip > 0) fetch(trip - 1 + kStages);
+      if (trip > 0 && threadIdx.x == 0) fetch(trip - 1 + kStages);
     }
     cute::warpgroup_wait<0>();
     gpu::pin_registers(c);
+    share_out(c);
+  }
 
-    __syncthreads();
+  /// Leaves each column's sums in the shared memory of the block that updates its cells.
+  __device__ void share_out(const float (&c)[kWidth / 8][4]) const {
+    const auto cluster = cooperative_groups::this_cluster();
+    const auto synchronize = [&] { operands_.splits > 1 ? cluster.sync() : __syncthreads(); };
+    synchronize();
     const int lane = gpu::lane_index();
 #pragma unroll
-    for (int i = 0; i < kWidth / 4; ++i) {
-      Pair::at(shared_.sums[16 * warp + i % 2 * 8 + lane / 4], i / 2 * 8 + lane % 4 * kPair) = {
-          c[i / 2][i % 2 * 2], c[i / 2][i % 2 * 2 + 1]};
+    for (int half = 0; half < 2; ++half) {
+      const int column = 16 * gpu::warp_index() + 8 * half + lane / 4;
+      if (column >= columns_) continue;
+      auto* to = reinterpret_cast<float2*>(shared_.sums[split_ * share_ + column % share_]) + lane % 4;
+      if (operands_.splits > 1) to = cluster.map_shared_rank(to, column / share_);
+#pragma unroll
+      for (int i = 0; i < kWidth / 8; ++i) to[4 * i] = {c[i][2 * half], c[i][2 * half + 1]};
     }
-    __syncthreads();
+    synchronize();
   }
 
   template <class Cells>
   __device__ void update(const Cells& cells, bool is_live) const {
+    const int end = end_column();
     if (!is_live) {
-      for (int column = first_column(); column < columns_; column += kColumnsAtOnce) {
+      for (int column = first_column(); column < end; column += kColumnsAtOnce) {
         cells.template clear<Numerics>(item_of(column));
       }
       return;
@@ -168,16 +199,16 @@ class FusedStep {
     AlignedVector<Gates<float>, kPair> biases;
     if constexpr (kPass == Pass::kForward) biases = cells.template biases_of<float>(blockIdx.y, unit());
 #pragma unroll 1
-    for (int first = first_column(); first < columns_; first += kBatch * kColumnsAtOnce) {
+    for (int first = first_column(); first < end; first += kBatch * kColumnsAtOnce) {
       decltype(cells.template load<Numerics>({})) inputs[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        inputs[i] = cells.template load<Numerics>(item_of(first + i * kColumnsAtOnce));
+        inputs[i] = cells.template load<Numerics>(item_of(min(first + i * kColumnsAtOnce, end - 1)));
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int column = first + i * kColumnsAtOnce;
-        if (column >= columns_) break;
+        if (column >= end) break;
         const Item item = item_of(column);
         if (!item.is_active()) {
           cells.template clear<Numerics>(item);
@@ -195,13 +226,17 @@ class FusedStep {
     Pair gates[kGates] = {};
 #pragma unroll
     for (int row = 0; row < kRows; ++row) gates[row < kGap ? row : row + 1] = sum_of(column, row);
-    return {{{gates[0][0], gates[1][0], gates[2][0], gates[3][0]},
-             {gates[0][1], gates[1][1], gates[2][1], gates[3][1]}}};
+    AlignedVector<Gates<float>, kPair> by_unit;
+#pragma unroll
+    for (int i = 0; i < kPair; ++i) by_unit[i] = {gates[0][i], gates[1][i], gates[2][i], gates[3][i]};
+    return by_unit;
   }
 
   const Step& step_;
   const Operands& operands_;
   Shared& shared_;
+  /// This block's rank in its cluster, and the columns whose cells each block has.
+  int split_, share_;
   int first_unit_, first_place_, columns_;
 };
 
@@ -214,7 +249,7 @@ __global__ void __launch_bounds__(Block::kThreads, 2)
 }
 
 template <class Math, int kRows, int kColumns, int kUnits>
-void launch_steps(const Context& context, Step step) {
+void launch_steps(const Context& context, Step step, int splits) {
   using Block = FusedStep<Math, kRows, kColumns, kUnits>;
   constexpr bool kForward = kRows > 1;
   const Recurrence& layer = step.layer;
@@ -222,10 +257,11 @@ void launch_steps(const Context& context, Step step) {
   const gpu::MatrixMap weights({layer.weights, layer.dtype, context.device,
                                 {layer.directions * units, kForward ? kGates : 1, depth}},
                                kUnits);
+  const int trips = ceil_div(depth * size_of(layer.dtype), splits * gpu::kPanelRowBytes);
   const auto operands_with = [&](void* previous) {
     ConstTensorView view(previous, layer.dtype, context.device, {layer.batch, layer.directions, depth});
     view.strides = {depth, int64_t{layer.batch} * depth, 1};
-    return Operands{gpu::MatrixMap(view, kColumns), weights, depth};
+    return Operands{gpu::MatrixMap(view, kColumns), weights, splits, trips};
   };
   const std::array operands{operands_with(step.buffers.previous), operands_with(step.buffers.operand)};
 
@@ -233,8 +269,8 @@ void launch_steps(const Context& context, Step step) {
   for (int done = 0; done < launches; ++done, step.buffers = step.buffers.next()) {
     step.step = kForward ? done : std::max(layer.steps - 1 - done, 0);
     step.sequences = layer.sequences_at(step.step);
-    const dim3 grid(ceil_div(units, kUnits) * ceil_div(step.sequences, kColumns), layer.directions);
-    const gpu::LaunchShape shape{grid, Block::kThreads, sizeof(typename Block::Shared), context.stream};
+    const dim3 grid(splits * ceil_div(units, kUnits) * ceil_div(step.sequences, kColumns), layer.directions);
+    const gpu::LaunchShape shape{grid, Block::kThreads, sizeof(typename Block::Shared), context.stream, splits > 1 ? splits : 0};
     // Blocks read the lengths before they wait, so the first launch must come after their writer.
     gpu::launch(fused_step<Block>, shape.with_dependent_launch(done > 0), step, operands[done % 2],
                 done == layer.steps);
@@ -242,21 +278,21 @@ void launch_steps(const Context& context, Step step) {
 }
 
 template <class Math, int kRows, const auto& kTiles>
-void launch_tile(const Context& context, const Step& first, FusedTile tile) {
-  gpu::dispatch_config<kTiles>(tile, [&]<size_t kIndex>() {
-    launch_steps<Math, kRows, kTiles[kIndex].columns, kTiles[kIndex].units>(context, first);
+void launch_tile(const Context& context, const Step& first, const Config& config) {
+  gpu::dispatch_config<kTiles>(FusedTile{config.columns, config.units}, [&]<size_t kIndex>() {
+    launch_steps<Math, kRows, kTiles[kIndex].columns, kTiles[kIndex].units>(context, first, config.splits);
   });
 }
 
 }  // namespace
 
-void fused_steps(const Context& context, const Step& first, Pass pass, FusedTile tile) {
+void fused_steps(const Context& context, const Step& first, Pass pass, const Config& config) {
   gpu::dispatch_math(first.layer.dtype, context.allow_tf32, [&]<class Math>(Math) {
     if constexpr (sizeof(typename Math::Element) == 2 || std::is_same_v<Math, gpu::Tf32Math>) {
-      if (pass == Pass::kBackward) return launch_tile<Math, 1, kBackwardTiles>(context, first, tile);
+      if (pass == Pass::kBackward) return launch_tile<Math, 1, kBackwardTiles>(context, first, config);
       first.layer.is_gru
-          ? launch_tile<Math, gates_of(CellKind::kGru), kForwardTiles>(context, first, tile)
-          : launch_tile<Math, kGates, kForwardTiles>(context, first, tile);
+          ? launch_tile<Math, gates_of(CellKind::kGru), kForwardTiles>(context, first, config)
+          : launch_tile<Math, kGates, kForwardTiles>(context, first, config);
     }
   });
 }

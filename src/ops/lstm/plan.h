@@ -41,6 +41,8 @@ struct Config {
   bool in_warps = false;
   /// Its kernel takes `columns` sequences at a time, and a fused one `units` of their units.
   Stepper stepper = Stepper::kGemm;
+  /// The blocks of a cluster that split the depth of a fused step.
+  int splits = 1;
 };
 
 std::ostream& operator<<(std::ostream& out, const Config& config);

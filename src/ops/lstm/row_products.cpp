@@ -77,7 +77,7 @@ std::vector<std::array<int64_t, 2>> weight_shapes(const Problem& problem, Pass p
 
 RowProducts::RowProducts(Arena& arena, const Context& context, const Problem& problem, Pass pass,
                          bool gathers)
-    : problem_(problem), gemm_workspace_(take_gemm_workspace(arena, context, 0, 0)) {
+    : problem_(problem), gemm_workspace_(take_gemm_workspace(arena, context, problem.dtype)) {
   if (!gathers) return;
   const SparseMapShape shape{problem.rows(), problem.rows(), 1};
   const int64_t size = GatherTable(shape).size();

@@ -113,8 +113,11 @@ struct StepWork : Step {
   template <class T>
   HOTLAYERS_HOST_DEVICE Each<T> load_output_grad(const Item& item) const {
     Each<T> grads{};
+    const int64_t first =
+        layer.sequences.offset_of(item.position, item.sequence, item.direction, item.unit);
     for (int i = 0; i < kWidth; ++i) {
-      if (item.unit + i < layer.sequences.units) grads[i] = *in_sequences<T>(item.shifted(i));
+      if (item.unit + i >= layer.sequences.units) continue;
+      grads[i] = static_cast<T*>(layer.sequences.data)[first + i * layer.sequences.unit_stride];
     }
     return grads;
   }

@@ -47,8 +47,8 @@ class StepProduct {
 
 Stepwise::Stepwise(Arena& arena, const Context& context, const Problem& problem, Pass pass,
                    const Config& config, const std::optional<Target>& target)
-    : pass_(pass), stepper_(config.stepper), tile_{config.columns, config.units} {
-  if (stepper_ == Stepper::kCooperative && target) {
+    : pass_(pass), config_(config) {
+  if (config_.stepper == Stepper::kCooperative && target) {
     cooperative_.emplace(problem, pass, config.columns, target->device);
   }
   const bool forward = pass == Pass::kForward;
@@ -65,25 +65,25 @@ Stepwise::Stepwise(Arena& arena, const Context& context, const Problem& problem,
 
   const DType wide = accumulator_type(problem.dtype);
   void* first = take(arena, operand, problem.dtype);
-  const bool alternates = forward || stepper_ == Stepper::kFused;
+  const bool alternates = forward || config_.stepper == Stepper::kFused;
   buffers_ = {first, alternates ? take(arena, operand, problem.dtype) : first,
               take(arena, sums, wide), take(arena, states * projected, problem.dtype),
               take(arena, states * projected, wide)};
-  if (forward || stepper_ == Stepper::kGemm) {
+  if (forward || config_.stepper == Stepper::kGemm) {
     gemm_workspace_ =
-        take_gemm_workspace(arena, context, states * outputs, forward ? 0 : problem.padded_gates());
+        take_gemm_workspace(arena, context, problem.dtype, states * (forward ? problem.padded_gates() : outputs), forward ? outputs : problem.padded_gates());
   }
 }
 
 void Stepwise::run(const Context& context, Recurrence layer) const {
   const bool forward = pass_ == Pass::kForward;
   if constexpr (kHasCuda) {
-    if (stepper_ != Stepper::kGemm) {
+    if (config_.stepper != Stepper::kGemm) {
       const int index = forward ? 0 : layer.steps - 1;
       const Step first{layer, buffers_, index, layer.sequences_at(index)};
       if (forward) run_step<FirstOperand>(context, first);
       return cooperative_ ? cooperative_steps(context, first, pass_, *cooperative_)
-                          : fused_steps(context, first, pass_, tile_);
+                          : fused_steps(context, first, pass_, config_);
     }
   }
   // cuBLAS adds to the states where they lie, and could skip no sequence if they had an order.

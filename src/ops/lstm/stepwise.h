@@ -25,8 +25,7 @@ class Stepwise {
   void backward_by_gemms(const Context& context, const Recurrence& layer) const;
 
   Pass pass_;
-  Stepper stepper_;
-  FusedTile tile_;
+  Config config_;
   std::optional<CooperativePlan> cooperative_;
   StepBuffers buffers_{};
   std::span<std::byte> gemm_workspace_;
@@ -36,6 +35,6 @@ class Stepwise {
 void cooperative_steps(const Context& context, const Step& first, Pass pass,
                        const CooperativePlan& plan);
 HOTLAYERS_HOPPER_ONLY void fused_steps(const Context& context, const Step& first, Pass pass,
-                                       FusedTile tile);
+                                       const Config& config);
 
 }  // namespace hotlayers::lstm_detail

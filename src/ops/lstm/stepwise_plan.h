@@ -45,6 +45,8 @@ struct FusedTile {
 
 /// A unit of the forward pass has a row of weights for each gate.
 inline constexpr std::array kForwardTiles{FusedTile{64, 32}, FusedTile{128, 32}};
-inline constexpr std::array kBackwardTiles{FusedTile{64, 32}, FusedTile{64, 64}, FusedTile{128, 64}, FusedTile{128, 128}};
+inline constexpr std::array kBackwardTiles{FusedTile{64, 32}, FusedTile{64, 64}};
+/// The blocks that split a tile's depth are a power of two, up to this.
+inline constexpr int kMostSplits = 4;
 
 }  // namespace hotlayers::lstm_detail

@@ -36,7 +36,11 @@ std::vector<Config> candidate_steppers(const Problem& problem, Pass pass, const 
       !target.is_exact(problem.dtype)) {
     using Tiles = std::span<const FusedTile>;
     for (const FusedTile tile : pass == Pass::kForward ? Tiles(kForwardTiles) : Tiles(kBackwardTiles)) {
-      configs.push_back({.units = tile.units, .columns = tile.columns, .stepper = Stepper::kFused});
+      for (int splits = 1; splits <= kMostSplits; splits *= 2) {
+        const int blocks = problem.directions * ceil_div(problem.batch, tile.columns) * ceil_div(problem.units, tile.units) * splits;
+        if (splits > 1 && blocks > 4 * target.device.multiprocessors) break;
+        configs.push_back({.units = tile.units, .columns = tile.columns, .stepper = Stepper::kFused, .splits = splits});
+      }
     }
   }
   return configs;

@@ -13,7 +13,8 @@ class Source:
         self._scope: dict[str, Any] = {}
 
     def name(self, value: object) -> str:
-        name = f"_{id(value):x}"
+        # Python 3.12 never frees an identifier, so all functions draw on the same few.
+        name = f"_object{len(self._scope)}"
         self._scope[name] = value
         return name
 
