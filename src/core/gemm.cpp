@@ -115,12 +115,15 @@ void multiply(const Gemm& gemm, int threads) {
 std::span<std::byte> take_gemm_workspace(Arena& arena, const Context& context, DType dtype,
                                          int64_t results, int64_t depth) {
   if (!context.device.is_cuda()) return {};
-  // A deep product with few results fills the card only if it is split along its depth. In float32,
-  // cuBLAS makes many short splits, and without room for them it can be twenty times slower.
+  // A deep product with few results fills the card only if it is split along its depth.
   constexpr int64_t kMiB = 1 << 20;
-  const int64_t splits = depth / (dtype == DType::kFloat32 ? 64 : 1024);
-  const int64_t bytes = splits > 1 ? std::min<int64_t>(splits, 32) * results * 4 : 0;
-  return arena.take_span(std::clamp(bytes, kMiB, (dtype == DType::kFloat32 ? 32 : 9) * kMiB));
+  // In float32, cuBLAS can be twenty times slower with less than all that it recommends.
+  if (dtype == DType::kFloat32 && depth >= 1024) return arena.take_span(32 * kMiB);
+  constexpr int64_t kResultsOfAFullCard = int64_t{144} * 128 * 128;
+  const int64_t splits =
+      std::min(depth / 1024, kResultsOfAFullCard / std::max<int64_t>(results, 1));
+  const int64_t bytes = std::max(splits > 1 ? splits * results * 4 : 0, kMiB);
+  return arena.take_span(bytes);
 }
 
 std::function<void()> plan_gemm(const Context& context, const Gemm& gemm) {

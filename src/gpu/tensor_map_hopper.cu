@@ -34,7 +34,8 @@ void encode(Function* function, CUtensorMap& map, const ConstTensorView& view, A
 MatrixMap::MatrixMap(const ConstTensorView& view, int panel_rows) {
   static auto* const function =
       find_in_driver<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  const cuuint32_t box[] = {cuuint32_t(kPanelRowBytes / size_of(view.dtype)), 1, cuuint32_t(panel_rows)};
+  const cuuint32_t box[] = {cuuint32_t(kPanelRowBytes / size_of(view.dtype)), 1,
+                            cuuint32_t(panel_rows)};
   const cuuint32_t steps[] = {1, 1, 1};
   encode(function, map_, view, box, steps);
 }

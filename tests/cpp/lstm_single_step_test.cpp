@@ -201,7 +201,7 @@ TEST_P(LstmSingleStep, GivesCublasNoWeightsThatItCannotRead) {
     auto weights = check_weights(check, "", problem, call.forward.inputs.weights);
     weights[0].recurrent.strides = strides;
     const auto config = plan_single_step(context(), problem, call.forward, weights);
-    return config && config->groups == 0;
+    return config && config->groups == 0 && !config->is_staged;
   };
   EXPECT_TRUE(takes_cublas({256, 1}));
   EXPECT_FALSE(takes_cublas({0, 1}));

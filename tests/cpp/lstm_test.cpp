@@ -400,8 +400,9 @@ TEST_P(Lstm, EveryStepperIsRight) {
     if (trial % 3 == 0) each = each.packed();
     if (trial % 3 == 1) std::ranges::shuffle(each.lengths, random_);
     SCOPED_TRACE(concat("trial ", trial));
-    const DType dtype = std::array{DType::kFloat16, DType::kBFloat16, DType::kFloat32,
-                                   DType::kFloat32}.at(trial / 2 % 4);
+    const DType dtype =
+        std::array{DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat32}.at(trial /
+                                                                                           2 % 4);
     check_every_plan(each, dtype, trial / 2 % 4 == 3, trial % 3 == 1);
   }
 }

@@ -4,8 +4,10 @@
 #include "core/tuning_cache.h"
 #include "harness.h"
 #include "ops/conv2d/tuning.h"
+#include "ops/lstm/correlation.h"
 #include "ops/lstm/passes.h"
 #include "ops/lstm/step_tuning.h"
+#include "ops/lstm/stepwise_plan.h"
 #include "ops/lstm/tuning.h"
 #include "ops/norm/tuning.h"
 #include "ops/sparse_conv/weight_grad_tuning.h"
@@ -188,6 +190,63 @@ TEST(Tuning, ChoosesAnLstmPlanThatFitsTheCard) {
   }
 }
 
+TEST(Tuning, EveryStepperFitsTheCardOrItsPart) {
+  using namespace lstm_detail;
+  std::mt19937 random(4);
+  for (int trial = 0; trial < 3600; ++trial) {
+    const auto draw = [&](int bits) {
+      return static_cast<int>(random() % (2U << random() % bits)) + 1;
+    };
+    const DeviceFacts card = trial % 4 == 0 ? kH100.part(16) : kCards.at(trial % kCards.size());
+    const Target target{card, random() % 2 == 0, random() % 2 == 0};
+    Problem problem = lstm_problem(kFloatTypes.at(random() % 4), draw(12), draw(22), draw(1));
+    problem.projects = random() % 3 == 0;
+    if (problem.projects) problem.outputs = draw(22);
+    const Pass pass = random() % 2 == 0 ? Pass::kForward : Pass::kBackward;
+    for (const Config& config : candidate_steppers(problem, pass, target)) {
+      SCOPED_TRACE(concat("trial ", trial, ": ", config));
+      EXPECT_GT(estimate_stepwise(problem, pass, config, target), 0);
+      EXPECT_TRUE(config.splits == 1 || card.resident_clusters.at(config.splits) > 0);
+      EXPECT_TRUE(config.stepper != Stepper::kFused || uses_hopper_path(card, target.portable));
+      if (config.stepper != Stepper::kCooperative) continue;
+      const CooperativePlan plan(problem, pass, config.columns, card);
+      EXPECT_TRUE(problem.batch <= kProductThreads && plan.blocks <= card.multiprocessors &&
+                  plan.shared_bytes <= card.shared_bytes_per_block &&
+                  plan.split.parts <= kMostParts);
+    }
+  }
+}
+
+TEST(Tuning, ChoosesTheStepperThatMeasuredFastest) {
+  using namespace lstm_detail;
+  const auto stepper = [](Pass pass, int batch, int units, int outputs = 0, bool tf32 = true) {
+    Problem problem = lstm_problem(DType::kFloat32, batch, units, 1);
+    problem.projects = outputs > 0;
+    if (problem.projects) problem.outputs = outputs;
+    const Config config = lstm_detail::choose_config(problem, pass, {kH100, tf32});
+    EXPECT_EQ(config.scope, Scope::kStepwise);
+    return config.stepper;
+  };
+  for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
+    EXPECT_EQ(stepper(pass, 32, 2048, 640), Stepper::kCooperative);
+    EXPECT_EQ(stepper(pass, 8, 2048), Stepper::kCooperative);
+    EXPECT_EQ(stepper(pass, 128, 1024), Stepper::kFused);
+    EXPECT_EQ(stepper(pass, 1024, 1024, 0, false), Stepper::kGemm);
+  }
+  EXPECT_EQ(stepper(Pass::kBackward, 4096, 2048), Stepper::kGemm);
+}
+
+TEST(Tuning, SplitsAWideFloat32WeightGradientIntoWholeWaves) {
+  const auto splits = [](DType dtype, int64_t rows, int right_width) {
+    return lstm_detail::Correlation{dtype, rows, 1, 4096, right_width}.splits();
+  };
+  EXPECT_EQ(splits(DType::kFloat32, 1 << 18, 1024), 1);
+  EXPECT_GE(splits(DType::kFloat32, 1 << 18, 1032), 4);
+  EXPECT_EQ(splits(DType::kFloat16, 1 << 18, 1032), 1);
+  // Here the partial sums would outweigh the rows.
+  EXPECT_EQ(splits(DType::kFloat32, 1 << 14, 1032), 1);
+}
+
 TEST(Tuning, FoldsAProjectionWhereTheWeightsFitAndTheStepsRepayIt) {
   using namespace lstm_detail;
   const auto choice = [](DType dtype, int steps, int units, int outputs) {
@@ -222,7 +281,7 @@ TEST(Tuning, CountsTheBytesOfAStepwiseLoopsCells) {
     const Problem problem = lstm_problem(DType::kFloat32, batch, units, 1);
     return lstm_detail::choose_config(problem, pass, {kH100, true}).scope == Scope::kStepwise;
   };
-  EXPECT_FALSE(is_stepwise(Pass::kForward, 512, 512));
+  EXPECT_FALSE(is_stepwise(Pass::kForward, 256, 512));
   EXPECT_TRUE(is_stepwise(Pass::kForward, 256, 1024));
   EXPECT_TRUE(is_stepwise(Pass::kBackward, 512, 512));
   EXPECT_TRUE(is_stepwise(Pass::kBackward, 512, 384));

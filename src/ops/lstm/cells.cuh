@@ -129,11 +129,9 @@ class ForwardCells : public CellsBase<typename Math::Element, kWidth> {
 
   __device__ ForwardCells(const Recurrence& layer, int direction, int unit)
       : Base(layer, Pass::kForward, direction, unit) {
-    const int units = layer.padded_units();
-    if (unit >= units) return;
-    const auto* biases = static_cast<const Gates<float>*>(layer.biases) + direction * units + unit;
+    if (unit >= layer.padded_units()) return;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) biases_[i] = biases[i] + biases[layer.directions * units + i];
+    for (int i = 0; i < kWidth; ++i) biases_[i] = layer.bias_of<float>(direction, unit + i);
   }
 
   __device__ Message start(const Place& place, State& state) const {

@@ -34,7 +34,10 @@ class BlockProduct {
   /// Each thread copies the weights that it will read itself, so no barrier has to follow.
   __device__ BlockProduct(const Tiling& tiling, const Recurrence& layer, const void* weights,
                           std::byte* shared)
-      : tiling_(tiling), layer_(layer), weights_(static_cast<const uint4*>(weights)), shared_(shared) {
+      : tiling_(tiling),
+        layer_(layer),
+        weights_(static_cast<const uint4*>(weights)),
+        shared_(shared) {
     for_each_task([&](const Task& task) {
       const int trips = min(tiling.trips, tiling.held - task.trips_before);
       for (int trip = gpu::warp_index(); trip < trips; trip += kProductWarps) {
@@ -101,8 +104,8 @@ class BlockProduct {
     if (threadIdx.x / kPairs >= Sums::kColumns) return totals;
 #pragma unroll
     for (int i = 0; i < kPair; ++i) {
-      totals[i] =
-          Sums::total(partials, kProductWarps, threadIdx.x / kPairs, threadIdx.x % kPairs + i * kPairs);
+      totals[i] = Sums::total(partials, kProductWarps, threadIdx.x / kPairs,
+                              threadIdx.x % kPairs + i * kPairs);
     }
     return totals;
   }
@@ -124,8 +127,9 @@ class BlockProduct {
 
   __device__ Weights load_weights(const Task& task, int trip) const {
     const int unit = task.first_unit + group() * kPair, packet = packet_of(task, trip);
-    const uint4* from =
-        weights_ + int64_t{task.direction * tiling_.units + unit} * kRows * tiling_.packets + packet;
+    const uint4* from = weights_ +
+                        int64_t{task.direction * tiling_.units + unit} * kRows * tiling_.packets +
+                        packet;
     Weights weights{};
     if (packet < 0 || unit >= tiling_.units) return weights;
 #pragma unroll
@@ -139,7 +143,8 @@ class BlockProduct {
   }
 
   __device__ Weights weights_of(const Task& task, int trip) const {
-    if (trip >= min(tiling_.trips, tiling_.held - task.trips_before)) return load_weights(task, trip);
+    if (trip >= min(tiling_.trips, tiling_.held - task.trips_before))
+      return load_weights(task, trip);
     Weights weights;
 #pragma unroll
     for (int i = 0; i < kPair * kRows; ++i) weights[i] = held(task, trip, i);
@@ -216,7 +221,8 @@ class CooperativeLoop {
     whole_.for_each_task([&](const Task& task) {
 #pragma unroll 1
       for (int first = 0; first < cells.sequences; first += kColumns) {
-        const int end = min(first + kColumns, cells.sequences), place = first + threadIdx.x / kPairs;
+        const int end = min(first + kColumns, cells.sequences),
+                  place = first + threadIdx.x / kPairs;
         // A thread without cells loads those of another, so that no load is behind a branch.
         const Item item = cells.item_at(task.direction, min(place, end - 1),
                                         min(task.unit(), cells.width() - kPair), cells.width());
@@ -229,7 +235,8 @@ class CooperativeLoop {
         if constexpr (kForward) {
           const auto biases = cells.template biases_of<float>(task.direction, item.unit);
           const auto totals = cuda::std::bit_cast<decltype(biases)>(whole_.add_up(sums));
-          if (exists && item.is_active()) cells.template finish<Numerics>(item, inputs, totals, biases);
+          if (exists && item.is_active())
+            cells.template finish<Numerics>(item, inputs, totals, biases);
         } else {
           const auto totals = cuda::std::bit_cast<Pair>(whole_.add_up(sums));
           if (exists && item.is_active()) cells.template finish<Numerics>(item, inputs, totals);
@@ -248,7 +255,8 @@ class CooperativeLoop {
         const int place = first + threadIdx.x / kPairs;
         if (place >= min(first + kColumns, live_) || task.unit() >= plan_.split.units) continue;
         totals.store(part(task.part) + layer_.in_states(place, task.direction,
-                                                        layer_.padded_outputs(), kGates * task.unit()));
+                                                        layer_.padded_outputs(),
+                                                        kGates * task.unit()));
       }
     });
     synchronize();
@@ -263,7 +271,8 @@ class CooperativeLoop {
   template <class Work>
   __device__ void for_each_item(const Work& work, int ahead) const {
     // Neighbouring warps lie in different blocks, so that few items still take all of them.
-    const int first = (gpu::warp_index() * gridDim.x + blockIdx.x) * gpu::kWarpSize + gpu::lane_index();
+    const int first =
+        (gpu::warp_index() * gridDim.x + blockIdx.x) * gpu::kWarpSize + gpu::lane_index();
 #pragma unroll 1
     for (int64_t index = first; index < work.count(); index += gridDim.x * kProductThreads) {
       const Item item = work.item_of(index);
@@ -275,7 +284,8 @@ class CooperativeLoop {
       float2 sums[kMostParts];
 #pragma unroll
       for (int i = 0; i < kMostParts; ++i) {
-        sums[i] = i < parts ? __ldcg(reinterpret_cast<float2*>(part(i) + item.in_buffers)) : float2{};
+        sums[i] =
+            i < parts ? __ldcg(reinterpret_cast<float2*>(part(i) + item.in_buffers)) : float2{};
       }
       const auto total = [&] {
         Pair total{};
@@ -320,7 +330,8 @@ __global__ void __launch_bounds__(kProductThreads, 1)
 
 void cooperative_steps(const Context& context, const Step& first, Pass pass,
                        const CooperativePlan& plan) {
-  const gpu::LaunchShape shape{dim3(plan.blocks), kProductThreads, plan.shared_bytes, context.stream, 0, true};
+  const gpu::LaunchShape shape{
+      dim3(plan.blocks), kProductThreads, plan.shared_bytes, context.stream, 0, true};
   gpu::dispatch_math(first.layer.dtype, context.allow_tf32, [&]<class Math>(Math) {
     if constexpr (!std::is_same_v<Math, gpu::Float64Math>) {
       gpu::dispatch_config<kCooperativeColumns>(plan.columns, [&]<size_t kIndex>() {

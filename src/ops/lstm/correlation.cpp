@@ -14,17 +14,19 @@ constexpr int64_t kTilesOfAFullCard = 132;
 
 /// In float32, cuBLAS has one large shape of tile, so a few tiles past a full card double its time.
 int splits_that_fill_waves(const Correlation& product) {
-  const int64_t tiles =
-      ceil_div(int64_t{product.left_width}, 2 * kTile) * ceil_div(int64_t{product.right_width}, kTile);
+  const int64_t tiles = ceil_div(int64_t{product.left_width}, 2 * kTile) *
+                        ceil_div(int64_t{product.right_width}, kTile);
   // Times count in the rows that a wave multiplies meanwhile.
   constexpr int64_t kPartialTile = 3;
   constexpr int64_t kLaunch = 150;
   int64_t least = ceil_div(tiles * product.groups, kTilesOfAFullCard) * product.rows;
   int best = 1;
   // The partial sums may take an eighth of the left operand's memory.
-  for (int splits = 2; splits <= 8 && (splits + 1) * product.right_width <= product.rows / 8; ++splits) {
+  for (int splits = 2; splits <= 8 && (splits + 1) * product.right_width <= product.rows / 8;
+       ++splits) {
     const int64_t time = ceil_div(tiles * splits, kTilesOfAFullCard) * product.rows / splits +
-                         kPartialTile * tiles * splits + kLaunch * (product.rows % splits == 0 ? 1 : 2);
+                         kPartialTile * tiles * splits +
+                         kLaunch * (product.rows % splits == 0 ? 1 : 2);
     // A small gain does not repay the memory.
     if (time * product.groups >= least - least / 16) continue;
     least = time * product.groups;
@@ -41,7 +43,8 @@ int Correlation::splits() const {
       ceil_div(int64_t{left_width}, kTile) * ceil_div(int64_t{right_width}, kTile);
   const int64_t wanted = std::min(kTilesOfAFullCard / tiles, rows / kLeastRows);
   // Groups are split one after another, which must beat taking them side by side.
-  if (wanted < int64_t{2} * groups) return dtype == DType::kFloat32 ? splits_that_fill_waves(*this) : 1;
+  if (wanted < int64_t{2} * groups)
+    return dtype == DType::kFloat32 ? splits_that_fill_waves(*this) : 1;
   // A divisor leaves no rows over, which saves a product.
   for (int64_t splits = wanted; 4 * splits >= 3 * wanted; --splits) {
     if (rows % splits == 0) return static_cast<int>(splits);

@@ -11,6 +11,9 @@ inline constexpr double kLaunchPair = 12000;
 /// The least time of a persistent kernel, and of a product in cuBLAS.
 inline constexpr double kLoadingWeights = 5000, kSmallProduct = 4500;
 
+/// Lengths that only the device knows are expected to fall evenly from the longest, by this share.
+inline constexpr double kExpectedFall = 0.75;
+
 /// The nanoseconds of so many multiply-adds in cuBLAS.
 inline double estimate_products(double count, const Problem& problem, const Target& target) {
   const double rate = target.is_exact(problem.dtype) ? 170 : 3800.0 / size_of(problem.dtype);

@@ -23,12 +23,12 @@ constexpr int kPair = 2;
 struct Operands {
   /// [places, directions, depth], and [directions x units, gates, depth].
   gpu::MatrixMap previous, weights;
-  /// Each of so many blocks takes so many trips along the depth.
-  int splits, trips;
+  /// Those of one block along the depth.
+  int trips;
 };
 
 /// A unit has `kRows` rows of weights: one in the backward pass, and else its cell's gates.
-template <class Math, int kRows, int kColumns, int kUnits>
+template <class Math, int kRows, int kColumns, int kUnits, int kSplits>
 class FusedStep {
   using T = typename Math::Element;
   using Numerics = PersistentNumerics<Math>;
@@ -43,7 +43,8 @@ class FusedStep {
   static constexpr int kStages = (100 << 10) / sizeof(Stage);
 
  public:
-  static constexpr int kThreads = kColumns / gpu::kWgmmaRows * gpu::kWarpgroupWarps * gpu::kWarpSize;
+  static constexpr int kThreads =
+      kColumns / gpu::kWgmmaRows * gpu::kWarpgroupWarps * gpu::kWarpSize;
 
   struct Shared {
     union {
@@ -59,12 +60,8 @@ class FusedStep {
 
   /// Neighbouring clusters take the same sequences, whose rows then lie together.
   __device__ FusedStep(const Step& step, const Operands& operands, Shared& shared)
-      : step_(step),
-        operands_(operands),
-        shared_(shared),
-        split_(blockIdx.x % operands.splits),
-        share_(kColumns / operands.splits) {
-    const int tile = blockIdx.x / operands.splits, tiles = ceil_div(step.layer.padded_units(), kUnits);
+      : step_(step), operands_(operands), shared_(shared), split_(blockIdx.x % kSplits) {
+    const int tile = blockIdx.x / kSplits, tiles = ceil_div(step.layer.padded_units(), kUnits);
     first_unit_ = tile % tiles * kUnits;
     first_place_ = tile / tiles * kColumns;
     columns_ = min(step.sequences - first_place_, kColumns);
@@ -95,27 +92,29 @@ class FusedStep {
     } else {
       for (int column = first_column(); column < end_column(); column += kColumnsAtOnce) {
         const Item item = item_of(column);
-        if (item.is_active()) InitialGradStep<kPair>{step_}.finish<Numerics>(item, sum_of(column, 0));
+        if (item.is_active())
+          InitialGradStep<kPair>{step_}.finish<Numerics>(item, sum_of(column, 0));
       }
     }
   }
 
  private:
   static constexpr int kLanes = kUnits / kPair, kColumnsAtOnce = kThreads / kLanes;
+  /// The columns whose cells each block has.
+  static constexpr int kShare = kColumns / kSplits;
   /// The items whose loads are in flight together.
-  static constexpr int kBatch = 4;
+  static constexpr int kBatch = std::min(4, kShare / kColumnsAtOnce);
 
   __device__ int unit() const { return first_unit_ + threadIdx.x % kLanes * kPair; }
-  __device__ int first_column() const { return split_ * share_ + threadIdx.x / kLanes; }
-  __device__ int end_column() const { return min((split_ + 1) * share_, columns_); }
+  __device__ int first_column() const { return split_ * kShare + threadIdx.x / kLanes; }
+  __device__ int end_column() const { return min((split_ + 1) * kShare, columns_); }
   __device__ Item item_of(int column) const { return shared_.items[column].shifted(unit()); }
 
   __device__ Pair sum_of(int column, int row) const {
     Pair total{};
 #pragma unroll
-    for (int split = 0; split < kMostSplits; ++split) {
-      const int from = column + (split - split_) * share_;
-      if (split >= operands_.splits) continue;
+    for (int split = 0; split < kSplits; ++split) {
+      const int from = column + (split - split_) * kShare;
       total = total + Pair::at(shared_.sums[from], row * kUnits + threadIdx.x % kLanes * kPair);
     }
     return total;
@@ -150,7 +149,8 @@ class FusedStep {
 #pragma unroll 1
     for (int trip = 0; trip < operands_.trips; ++trip) {
       const Stage& stage = shared_.stages[trip % kStages];
-      const uint64_t a = gpu::swizzled_tile_descriptor(gpu::shared_address(stage.previous[first_row]));
+      const uint64_t a =
+          gpu::swizzled_tile_descriptor(gpu::shared_address(stage.previous[first_row]));
       const uint64_t b = gpu::swizzled_tile_descriptor(gpu::shared_address(stage.weights));
       shared_.landed[trip % kStages].wait(trip / kStages);
       cute::warpgroup_arrive();
@@ -172,15 +172,16 @@ class FusedStep {
   /// Leaves each column's sums in the shared memory of the block that updates its cells.
   __device__ void share_out(const float (&c)[kWidth / 8][4]) const {
     const auto cluster = cooperative_groups::this_cluster();
-    const auto synchronize = [&] { operands_.splits > 1 ? cluster.sync() : __syncthreads(); };
+    const auto synchronize = [&] { kSplits > 1 ? cluster.sync() : __syncthreads(); };
     synchronize();
     const int lane = gpu::lane_index();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int column = 16 * gpu::warp_index() + 8 * half + lane / 4;
       if (column >= columns_) continue;
-      auto* to = reinterpret_cast<float2*>(shared_.sums[split_ * share_ + column % share_]) + lane % 4;
-      if (operands_.splits > 1) to = cluster.map_shared_rank(to, column / share_);
+      auto* to =
+          reinterpret_cast<float2*>(shared_.sums[split_ * kShare + column % kShare]) + lane % 4;
+      if constexpr (kSplits > 1) to = cluster.map_shared_rank(to, column / kShare);
 #pragma unroll
       for (int i = 0; i < kWidth / 8; ++i) to[4 * i] = {c[i][2 * half], c[i][2 * half + 1]};
     }
@@ -197,13 +198,15 @@ class FusedStep {
       return;
     }
     AlignedVector<Gates<float>, kPair> biases;
-    if constexpr (kPass == Pass::kForward) biases = cells.template biases_of<float>(blockIdx.y, unit());
+    if constexpr (kPass == Pass::kForward)
+      biases = cells.template biases_of<float>(blockIdx.y, unit());
 #pragma unroll 1
     for (int first = first_column(); first < end; first += kBatch * kColumnsAtOnce) {
       decltype(cells.template load<Numerics>({})) inputs[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        inputs[i] = cells.template load<Numerics>(item_of(min(first + i * kColumnsAtOnce, end - 1)));
+        inputs[i] =
+            cells.template load<Numerics>(item_of(min(first + i * kColumnsAtOnce, end - 1)));
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
@@ -228,15 +231,16 @@ class FusedStep {
     for (int row = 0; row < kRows; ++row) gates[row < kGap ? row : row + 1] = sum_of(column, row);
     AlignedVector<Gates<float>, kPair> by_unit;
 #pragma unroll
-    for (int i = 0; i < kPair; ++i) by_unit[i] = {gates[0][i], gates[1][i], gates[2][i], gates[3][i]};
+    for (int i = 0; i < kPair; ++i)
+      by_unit[i] = {gates[0][i], gates[1][i], gates[2][i], gates[3][i]};
     return by_unit;
   }
 
   const Step& step_;
   const Operands& operands_;
   Shared& shared_;
-  /// This block's rank in its cluster, and the columns whose cells each block has.
-  int split_, share_;
+  /// This block's rank in its cluster.
+  int split_;
   int first_unit_, first_place_, columns_;
 };
 
@@ -248,29 +252,35 @@ __global__ void __launch_bounds__(Block::kThreads, 2)
   Block(step, operands, *reinterpret_cast<typename Block::Shared*>(memory)).run(is_extra);
 }
 
-template <class Math, int kRows, int kColumns, int kUnits>
-void launch_steps(const Context& context, Step step, int splits) {
-  using Block = FusedStep<Math, kRows, kColumns, kUnits>;
+template <class Math, int kRows, int kColumns, int kUnits, int kSplits>
+void launch_steps(const Context& context, Step step) {
+  using Block = FusedStep<Math, kRows, kColumns, kUnits, kSplits>;
   constexpr bool kForward = kRows > 1;
   const Recurrence& layer = step.layer;
   const int units = layer.padded_units(), depth = kForward ? units : kGates * units;
-  const gpu::MatrixMap weights({layer.weights, layer.dtype, context.device,
+  const gpu::MatrixMap weights({layer.weights,
+                                layer.dtype,
+                                context.device,
                                 {layer.directions * units, kForward ? kGates : 1, depth}},
                                kUnits);
-  const int trips = ceil_div(depth * size_of(layer.dtype), splits * gpu::kPanelRowBytes);
+  const int trips = ceil_div(depth * size_of(layer.dtype), kSplits * gpu::kPanelRowBytes);
   const auto operands_with = [&](void* previous) {
-    ConstTensorView view(previous, layer.dtype, context.device, {layer.batch, layer.directions, depth});
+    ConstTensorView view(previous, layer.dtype, context.device,
+                         {layer.batch, layer.directions, depth});
     view.strides = {depth, int64_t{layer.batch} * depth, 1};
-    return Operands{gpu::MatrixMap(view, kColumns), weights, splits, trips};
+    return Operands{gpu::MatrixMap(view, kColumns), weights, trips};
   };
-  const std::array operands{operands_with(step.buffers.previous), operands_with(step.buffers.operand)};
+  const std::array operands{operands_with(step.buffers.previous),
+                            operands_with(step.buffers.operand)};
 
   const int launches = layer.steps + (kForward ? 0 : 1);
   for (int done = 0; done < launches; ++done, step.buffers = step.buffers.next()) {
     step.step = kForward ? done : std::max(layer.steps - 1 - done, 0);
     step.sequences = layer.sequences_at(step.step);
-    const dim3 grid(splits * ceil_div(units, kUnits) * ceil_div(step.sequences, kColumns), layer.directions);
-    const gpu::LaunchShape shape{grid, Block::kThreads, sizeof(typename Block::Shared), context.stream, splits > 1 ? splits : 0};
+    const dim3 grid(kSplits * ceil_div(units, kUnits) * ceil_div(step.sequences, kColumns),
+                    layer.directions);
+    const gpu::LaunchShape shape{grid, Block::kThreads, sizeof(typename Block::Shared),
+                                 context.stream, kSplits > 1 ? kSplits : 0};
     // Blocks read the lengths before they wait, so the first launch must come after their writer.
     gpu::launch(fused_step<Block>, shape.with_dependent_launch(done > 0), step, operands[done % 2],
                 done == layer.steps);
@@ -278,21 +288,23 @@ void launch_steps(const Context& context, Step step, int splits) {
 }
 
 template <class Math, int kRows, const auto& kTiles>
-void launch_tile(const Context& context, const Step& first, const Config& config) {
-  gpu::dispatch_config<kTiles>(FusedTile{config.columns, config.units}, [&]<size_t kIndex>() {
-    launch_steps<Math, kRows, kTiles[kIndex].columns, kTiles[kIndex].units>(context, first, config.splits);
+void launch_tile(const Context& context, const Step& first, FusedTile tile) {
+  gpu::dispatch_config<kTiles>(tile, [&]<size_t kIndex>() {
+    constexpr FusedTile kTile = kTiles[kIndex];
+    launch_steps<Math, kRows, kTile.columns, kTile.units, kTile.splits>(context, first);
   });
 }
 
 }  // namespace
 
-void fused_steps(const Context& context, const Step& first, Pass pass, const Config& config) {
+void fused_steps(const Context& context, const Step& first, Pass pass, FusedTile tile) {
   gpu::dispatch_math(first.layer.dtype, context.allow_tf32, [&]<class Math>(Math) {
     if constexpr (sizeof(typename Math::Element) == 2 || std::is_same_v<Math, gpu::Tf32Math>) {
-      if (pass == Pass::kBackward) return launch_tile<Math, 1, kBackwardTiles>(context, first, config);
+      if (pass == Pass::kBackward)
+        return launch_tile<Math, 1, kBackwardTiles>(context, first, tile);
       first.layer.is_gru
-          ? launch_tile<Math, gates_of(CellKind::kGru), kForwardTiles>(context, first, config)
-          : launch_tile<Math, kGates, kForwardTiles>(context, first, config);
+          ? launch_tile<Math, gates_of(CellKind::kGru), kForwardTiles>(context, first, tile)
+          : launch_tile<Math, kGates, kForwardTiles>(context, first, tile);
     }
   });
 }

@@ -33,7 +33,8 @@ std::ostream& operator<<(std::ostream& out, const Config& config) {
   if (config.overlap > 1) out << ", " << config.overlap << " layers by " << config.window;
   if (config.stepper == Stepper::kCooperative) return out << ", cooperative, " << config.columns;
   if (config.stepper == Stepper::kFused) {
-    return out << ", fused, " << config.units << " units, " << config.columns << " in " << config.splits;
+    return out << ", fused, " << config.units << " units, " << config.columns << " in "
+               << config.splits;
   }
   if (config.scope == Scope::kStepwise) return out;
   return out << ", " << config.units << " units, " << config.tiles << " x " << config.columns;

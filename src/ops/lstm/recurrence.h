@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "ops/lstm/cell.h"
 #include "ops/lstm/problem.h"
 
 namespace hotlayers::lstm_detail {
@@ -139,6 +140,13 @@ struct Recurrence : Problem {
   /// Where a time's first sequence lies.
   HOTLAYERS_HOST_DEVICE int position_of(int time) const {
     return is_packed ? lengths.first_rows[time] - lengths.skipped_rows : time;
+  }
+
+  /// The sum of a unit's two.
+  template <class Real>
+  HOTLAYERS_HOST_DEVICE Gates<Real> bias_of(int direction, int unit) const {
+    const auto* both = static_cast<const Gates<Real>*>(biases) + direction * padded_units() + unit;
+    return both[0] + both[int64_t{directions} * padded_units()];
   }
 
   /// An index into [rows][D][width].

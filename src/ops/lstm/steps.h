@@ -124,7 +124,8 @@ struct StepWork : Step {
 
   /// A zero weight times an infinite input would leave NaN in the units of padding.
   template <class T>
-  HOTLAYERS_HOST_DEVICE static Each<T> without_padding(const Item& item, Each<T> values, int units) {
+  HOTLAYERS_HOST_DEVICE static Each<T> without_padding(const Item& item, Each<T> values,
+                                                       int units) {
     for (int i = 0; i < kWidth; ++i) {
       if (item.unit + i >= units) values[i] = {};
     }
@@ -150,7 +151,8 @@ struct FirstOperand : StepWork<kWidth, false> {
     using T = typename Numerics::Element;
     const Item item = this->item_of(index);
     AlignedVector<T, kWidth>::at(this->buffers.previous, item.in_buffers) =
-        AlignedVector<typename Numerics::Real, kWidth>::at(this->layer.hidden_states, item.in_states)
+        AlignedVector<typename Numerics::Real, kWidth>::at(this->layer.hidden_states,
+                                                           item.in_states)
             .template as<T>();
   }
 };
@@ -172,18 +174,15 @@ struct CellStep : StepWork<kWidth, true> {
     using Real = typename Numerics::Real;
     const Item item = this->item_of(index);
     if (!item.is_active()) return clear<Numerics>(item);
-    finish<Numerics>(item, load<Numerics>(item), Each<Gates<Real>>::at(buffers.sums, item.in_buffers),
+    finish<Numerics>(item, load<Numerics>(item),
+                     Each<Gates<Real>>::at(buffers.sums, item.in_buffers),
                      biases_of<Real>(item.direction, item.unit));
   }
 
   template <class Real>
   HOTLAYERS_HOST_DEVICE Each<Gates<Real>> biases_of(int direction, int unit) const {
-    const auto of = [&](int which) {
-      const int row = which * layer.directions + direction;
-      return Each<Gates<Real>>::at(layer.biases, row * layer.padded_units() + unit);
-    };
-    Each<Gates<Real>> biases = of(0);
-    for (int i = 0; i < kWidth; ++i) biases[i] = biases[i] + of(1)[i];
+    Each<Gates<Real>> biases;
+    for (int i = 0; i < kWidth; ++i) biases[i] = layer.template bias_of<Real>(direction, unit + i);
     return biases;
   }
 
@@ -261,7 +260,8 @@ struct ProjectionStep : StepWork<kWidth, false> {
   }
 
   template <class Numerics, class Real>
-  HOTLAYERS_HOST_DEVICE void finish(const Item& item, const AlignedVector<Real, kWidth>& sums) const {
+  HOTLAYERS_HOST_DEVICE void finish(const Item& item,
+                                    const AlignedVector<Real, kWidth>& sums) const {
     this->template emit<typename Numerics::Element>(item, sums);
   }
 
@@ -343,7 +343,8 @@ struct CellGradStep : StepWork<kWidth, true> {
   template <class Numerics, class T, class Real>
   HOTLAYERS_HOST_DEVICE void finish(const Item& item, const Inputs<T, Real>& inputs,
                                     const Each<Real>& product) const {
-    const Each<Real> total = inputs.hidden_grads + inputs.output_grads.template as<Real>() + product;
+    const Each<Real> total =
+        inputs.hidden_grads + inputs.output_grads.template as<Real>() + product;
     const Results<T, Real> results = layer.is_gru ? update<GruCell<Numerics>>(inputs, total)
                                                   : update<LstmCell<Numerics>>(inputs, total);
     const auto gate_grads = this->without_padding(item, results.gate_grads, layer.units);

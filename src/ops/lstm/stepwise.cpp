@@ -55,7 +55,8 @@ Stepwise::Stepwise(Arena& arena, const Context& context, const Problem& problem,
   const int64_t states = int64_t{problem.directions} * problem.batch;
   const int64_t outputs = problem.padded_outputs();
   const int64_t operand = states * (forward ? outputs : problem.padded_gates());
-  const int64_t projected = problem.projects ? std::max<int64_t>(problem.padded_units(), outputs) : 0;
+  const int64_t projected =
+      problem.projects ? std::max<int64_t>(problem.padded_units(), outputs) : 0;
   int64_t sums = cooperative_ ? cooperative_->split.parts * states * outputs : 0;
   if (forward) {
     const int few = problem.directions * std::min(problem.batch, kMostCooperativeSequences);
@@ -70,8 +71,8 @@ Stepwise::Stepwise(Arena& arena, const Context& context, const Problem& problem,
               take(arena, sums, wide), take(arena, states * projected, problem.dtype),
               take(arena, states * projected, wide)};
   if (forward || config_.stepper == Stepper::kGemm) {
-    gemm_workspace_ =
-        take_gemm_workspace(arena, context, problem.dtype, states * (forward ? problem.padded_gates() : outputs), forward ? outputs : problem.padded_gates());
+    gemm_workspace_ = take_gemm_workspace(arena, context, problem.dtype, states * outputs,
+                                          forward ? 0 : problem.padded_gates());
   }
 }
 
@@ -83,7 +84,7 @@ void Stepwise::run(const Context& context, Recurrence layer) const {
       const Step first{layer, buffers_, index, layer.sequences_at(index)};
       if (forward) run_step<FirstOperand>(context, first);
       return cooperative_ ? cooperative_steps(context, first, pass_, *cooperative_)
-                          : fused_steps(context, first, pass_, config_);
+                          : fused_steps(context, first, pass_, FusedTile::of(config_));
     }
   }
   // cuBLAS adds to the states where they lie, and could skip no sequence if they had an order.

@@ -35,6 +35,6 @@ class Stepwise {
 void cooperative_steps(const Context& context, const Step& first, Pass pass,
                        const CooperativePlan& plan);
 HOTLAYERS_HOPPER_ONLY void fused_steps(const Context& context, const Step& first, Pass pass,
-                                       const Config& config);
+                                       FusedTile tile);
 
 }  // namespace hotlayers::lstm_detail

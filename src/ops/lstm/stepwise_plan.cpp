@@ -11,7 +11,8 @@ Tiling tiling_of(const Problem& problem, int units, int rows, int depth, int mos
   const int packets = depth / kVectorWidth * size_of(problem.dtype) / 2;
   const int tiles = problem.directions * ceil_div(units, kWarpUnits);
   const int all_trips = ceil_div(packets, 4);
-  const int wanted = std::clamp(std::min(most_tasks / tiles, all_trips / kLeastTrips), 1, kMostParts);
+  const int wanted =
+      std::clamp(std::min(most_tasks / tiles, all_trips / kLeastTrips), 1, kMostParts);
   const int trips = ceil_div(all_trips, wanted);
   const int parts = ceil_div(all_trips, trips);
   return {units, rows, packets, parts, trips, tiles * parts};
@@ -26,7 +27,8 @@ CooperativePlan::CooperativePlan(const Problem& problem, Pass pass, int columns,
   const bool forward = pass == Pass::kForward;
   const int units = problem.padded_units();
   const int outputs = problem.padded_outputs();
-  if (forward || problem.projects) whole = tiling_of(problem, units, forward ? kGates : 1, outputs, 0);
+  if (forward || problem.projects)
+    whole = tiling_of(problem, units, forward ? kGates : 1, outputs, 0);
   // Four outputs stand for the gates of a unit, as a wide task reads less of the operand.
   if (!forward || problem.projects) {
     split = tiling_of(problem, outputs / kGates, kGates, forward ? units : kGates * units,

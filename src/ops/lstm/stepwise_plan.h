@@ -36,17 +36,20 @@ struct CooperativePlan {
   int columns, blocks, shared_bytes;
 };
 
-/// What a block of a fused step takes.
+/// What a cluster of a fused step takes, and how many blocks split its depth.
 struct FusedTile {
-  int columns, units;
+  int columns, units, splits;
 
+  static FusedTile of(const Config& config) {
+    return {config.columns, config.units, config.splits};
+  }
   bool operator==(const FusedTile&) const = default;
 };
 
-/// A unit of the forward pass has a row of weights for each gate.
-inline constexpr std::array kForwardTiles{FusedTile{64, 32}, FusedTile{128, 32}};
-inline constexpr std::array kBackwardTiles{FusedTile{64, 32}, FusedTile{64, 64}};
-/// The blocks that split a tile's depth are a power of two, up to this.
-inline constexpr int kMostSplits = 4;
+/// A unit of the forward pass has a row of weights for each gate, and a quarter of the depth.
+inline constexpr std::array<FusedTile, 4> kForwardTiles{
+    {{64, 32, 1}, {64, 32, 2}, {128, 32, 1}, {128, 32, 2}}};
+inline constexpr std::array<FusedTile, 4> kBackwardTiles{
+    {{64, 32, 2}, {64, 64, 1}, {64, 64, 2}, {64, 64, 4}}};
 
 }  // namespace hotlayers::lstm_detail

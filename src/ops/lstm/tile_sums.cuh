@@ -70,7 +70,8 @@ class TileSums {
     columns = min(columns, kProductWarps / parts * kColumns);
     for (int column = threadIdx.x / kWarpUnits; column < columns;
          column += kProductThreads / kWarpUnits) {
-      take(column, unit, total(partials + column / kColumns * parts, parts, column % kColumns, unit));
+      take(column, unit,
+           total(partials + column / kColumns * parts, parts, column % kColumns, unit));
     }
   }
 

@@ -27,11 +27,10 @@ bool can_gather(const Problem& problem) {
              kMostChannels;
 }
 
-/// The steps of a sequence, by its place in the order. Lengths that the device will sort are
-/// expected to fall evenly to a quarter.
+/// The steps of a sequence, by its place in the order.
 double expected_steps(const Problem& problem, int place) {
   return problem.rows_of_sequence(place) *
-         (can_gather(problem) ? 1 - 0.75 * place / problem.batch : 1);
+         (can_gather(problem) ? 1 - kExpectedFall * place / problem.batch : 1);
 }
 
 std::optional<Plan> balance(const Problem& problem, Pass pass, Config config,
@@ -251,13 +250,13 @@ std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Targe
 Config choose_config(const Problem& problem, Pass pass, const Target& target) {
   Config best;
   double least = std::numeric_limits<double>::infinity();
-  for (const Config& config : candidate_steppers(problem, pass, target)) {
+  for (Config config : candidate_steppers(problem, pass, target)) {
+    config.gathers = can_gather(problem);
     const double time = estimate_stepwise(problem, pass, config, target);
     if (time >= least) continue;
     least = time;
     best = config;
   }
-  best.gathers = can_gather(problem);
   if (problem.projects) least -= estimate_folding(problem, pass, target);
   for (const Plan& plan : candidate_plans(problem, pass, target)) {
     const double time = estimate(problem, pass, plan, target);

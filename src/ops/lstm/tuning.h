@@ -17,7 +17,7 @@ bool may_gather(const Problem& problem);
 /// overlap that can run the problem, the fewest columns that do not add a wave of teams.
 std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Target& target);
 
-/// The shipped rules: the candidate with the least estimated time, or else the stepwise path.
+/// The shipped rules: the plan or the stepper with the least estimated time.
 Config choose_config(const Problem& problem, Pass pass, const Target& target);
 
 }  // namespace hotlayers::lstm_detail

@@ -78,9 +78,8 @@ class LaneCells {
     const int64_t at = layer.in_states(sequence, direction, units, unit);
     hidden_ = Floats::load(static_cast<float*>(layer.hidden_states) + at);
     state_ = Floats::load(static_cast<float*>(layer.cell_states) + at);
-    const auto* both = static_cast<const Gates<float>*>(layer.biases) + direction * units + unit;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) biases_[i] = both[i] + both[layer.directions * units + i];
+    for (int i = 0; i < kWidth; ++i) biases_[i] = layer.bias_of<float>(direction, unit + i);
   }
 
   __device__ void store(const Recurrence& layer, int direction, int sequence, int unit) const {
