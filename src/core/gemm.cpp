@@ -112,13 +112,11 @@ void multiply(const Gemm& gemm, int threads) {
 
 }  // namespace
 
-std::span<std::byte> take_gemm_workspace(Arena& arena, const Context& context, DType dtype,
-                                         int64_t results, int64_t depth) {
+std::span<std::byte> take_gemm_workspace(Arena& arena, const Context& context, int64_t results,
+                                         int64_t depth) {
   if (!context.device.is_cuda()) return {};
   // A deep product with few results fills the card only if it is split along its depth.
   constexpr int64_t kMiB = 1 << 20;
-  // In float32, cuBLAS can be twenty times slower with less than all that it recommends.
-  if (dtype == DType::kFloat32 && depth >= 1024) return arena.take_span(32 * kMiB);
   constexpr int64_t kResultsOfAFullCard = int64_t{144} * 128 * 128;
   const int64_t splits =
       std::min(depth / 1024, kResultsOfAFullCard / std::max<int64_t>(results, 1));

@@ -38,8 +38,8 @@ struct Gemm {
 };
 
 /// The workspace worth giving to products of this depth, with this many results in all.
-std::span<std::byte> take_gemm_workspace(Arena& arena, const Context& context, DType dtype,
-                                         int64_t results = 0, int64_t depth = 0);
+std::span<std::byte> take_gemm_workspace(Arena& arena, const Context& context, int64_t results,
+                                         int64_t depth);
 
 /// Returns what runs the product, any number of times. Meanwhile b may not change.
 std::function<void()> plan_gemm(const Context& context, const Gemm& gemm);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -28,6 +29,10 @@ class Arena {
   std::span<std::byte> take_span(size_t bytes) {
     return {take(static_cast<int64_t>(bytes)), bytes};
   }
+
+  /// A copy of an arena cuts the same memory again, for buffers that are used at another time. This
+  /// leaves room for what such a `copy` has taken.
+  void cover(const Arena& copy) { used_ = std::max(used_, copy.used_); }
 
   /// Allows for a workspace at any address.
   size_t bytes_needed() const { return used_ == 0 ? 0 : used_ + kAlignment; }

@@ -75,8 +75,9 @@ class Lstm : public OnBackends {
       const lstm_detail::Target target{device_facts(device().index), allow_tf32};
       for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
         for (Config config : candidates(problem, pass, target)) {
-          config.window = each.steps / 3 + 1;
           config.gathers = gathers && config.overlap == 1;
+          const bool may_halve = problem.directions == 1 && problem.layers == 1 && !gathers;
+          if (config.overlap > 1 || may_halve) config.window = each.steps / 3 + 1;
           SCOPED_TRACE(
               concat(dtype, pass == Pass::kForward ? ", forward, " : ", backward, ", config));
           LstmChoices choices{Config{}, Config{}, allow_tf32};
@@ -334,6 +335,37 @@ TEST_P(Lstm, LayersThatOverlapGiveWhatTheyDoInTurn) {
     for (const char* name : {"output", "final_hidden"}) {
       EXPECT_LE(relative_error(call.read(name), expected.at(name)), tolerance(DType::kFloat64));
     }
+  }
+}
+
+TEST_P(Lstm, ABackwardPassInWindowsGivesWhatAWholeOneDoes) {
+  for (int trial = 0; trial < 24; ++trial) {
+    const LstmConfig config{
+        5, 12, 1, trial % 2 == 0 ? kForward : kReverse, true, trial % 3 == 0 ? 7 : 0};
+    const LstmCase each(config, 7, 5, random_, trial % 3 == 1 ? CellKind::kGru : CellKind::kLstm);
+    const Config halved{.folds = config.projection_size > 0 && trial >= 12, .window = 4};
+    SCOPED_TRACE(concat("trial ", trial));
+    expect_close(run(each, DType::kFloat64, {Config{}, halved}), exact(each),
+                 tolerance(DType::kFloat64));
+  }
+}
+
+TEST_P(Lstm, WeightGradientsInPiecesAreTheWholeOnesAtScale) {
+  for (int trial = 0; trial < 8; ++trial) {
+    // A matrix takes several pieces in 16 bits, and one in the reference's float64.
+    const LstmConfig config{trial % 4 == 3 ? 1603 : 11,
+                            trial % 4 == 3 ? 301 : 901,
+                            1 + trial / 7,
+                            trial % 3 == 0 ? kBoth : kForward,
+                            trial != 5,
+                            trial == 2 ? 700 : 0};
+    LstmCase each(config, 3, 4, random_, trial % 2 == 1 ? CellKind::kGru : CellKind::kLstm);
+    for (double& weight : each.values.at("weights")) weight /= 4;
+    each.dropout = 0.25;
+    const DType dtype = trial == 1 ? DType::kFloat32 : DType::kFloat16;
+    const Config alone{.gathers = trial % 3 == 0 && trial > 0};
+    SCOPED_TRACE(concat("trial ", trial));
+    expect_close(run(each, dtype, {alone, alone}), exact(each), 4 * tolerance(dtype));
   }
 }
 

@@ -244,7 +244,7 @@ TEST(Tuning, SplitsAWideFloat32WeightGradientIntoWholeWaves) {
   EXPECT_GE(splits(DType::kFloat32, 1 << 18, 1032), 4);
   EXPECT_EQ(splits(DType::kFloat16, 1 << 18, 1032), 1);
   // Here the partial sums would outweigh the rows.
-  EXPECT_EQ(splits(DType::kFloat32, 1 << 14, 1032), 1);
+  EXPECT_EQ(splits(DType::kFloat32, 1 << 13, 1032), 1);
 }
 
 TEST(Tuning, FoldsAProjectionWhereTheWeightsFitAndTheStepsRepayIt) {
@@ -389,6 +389,41 @@ TEST(Tuning, ABackwardPassThatOverlapsTakesHardlyMoreMemory) {
         << "trial " << trial << ": " << chosen;
   }
   EXPECT_GT(overlapped, 200);
+}
+
+TEST(Tuning, ABackwardPassHoldsNoMoreThanACopyOfItsWeights) {
+  using namespace lstm_detail;
+  for (int trial = 0; trial < 72; ++trial) {
+    const int64_t units = std::array{700, 1024, 2048}.at(trial % 3);
+    const LstmConfig config{
+        std::array<int64_t, 3>{40, units, 2 * units}.at(trial / 3 % 3), units, 1 + trial / 9 % 2,
+        trial / 18 % 2 == 0 ? LstmConfig::Direction::kForward : LstmConfig::Direction::kBoth};
+    const DType dtype = trial < 36 ? DType::kFloat16 : DType::kFloat32;
+    const auto view = [&](int64_t width) {
+      return TensorView(nullptr, dtype, Device::cpu(), {4, 1, width});
+    };
+    const TensorView weights = view(0);
+    LstmBackwardArgs args{{config, view(config.input_size)},
+                          view(units * (1 + trial / 18 % 2)),
+                          view(lstm_reserve_width(config))};
+    args.weight_grads = {&weights, 1};
+    EXPECT_LE(lstm_backward_workspace({.device = Device::cpu()}, args),
+              lstm_weights_size(config) * size_of(dtype) + (6 << 20))
+        << "trial " << trial;
+  }
+}
+
+TEST(Tuning, HalvesTheBackwardPassOfOneWideLayerWithANarrowInput) {
+  using namespace lstm_detail;
+  const auto window = [](int inputs, int directions = 1, Pass pass = Pass::kBackward) {
+    Problem problem = lstm_problem(DType::kFloat16, 64, 384, directions);
+    problem.inputs = inputs;
+    return lstm_detail::choose_config(problem, pass, {kH100}).window;
+  };
+  EXPECT_EQ(window(40), 125);
+  EXPECT_EQ(window(384), 0);
+  EXPECT_EQ(window(40, 2), 0);
+  EXPECT_EQ(window(40, 1, Pass::kForward), 0);
 }
 
 TEST(Tuning, BlocksThatWaitForEachOtherFitAPartOfTheCard) {

@@ -516,7 +516,7 @@ class Lstm(NamedTuple):
 
 class _LstmLimits(NamedTuple):
     hidden: int
-    """Wider recurrent weights do not stay on the chip."""
+    """Of wider recurrent weights, too little stays on the chip."""
     projected_hidden: int
     """cuDNN takes longer for a projection, so there we win for wider layers too."""
     step_products: float
@@ -524,10 +524,10 @@ class _LstmLimits(NamedTuple):
 
 
 _LSTM_LIMITS = {
-    "float16": _LstmLimits(1536, 2048, 1.4e8),
-    "bfloat16": _LstmLimits(1536, 2048, 1.4e8),
-    "tf32": _LstmLimits(1024, 2048, 1e8),
-    "float32": _LstmLimits(768, 768, 1.7e7),
+    "float16": _LstmLimits(2048, 2048, 1.4e8),
+    "bfloat16": _LstmLimits(2048, 2048, 1.4e8),
+    "tf32": _LstmLimits(1536, 2048, 1e8),
+    "float32": _LstmLimits(1024, 1024, 1.7e7),
 }
 _TIMED_MULTIPROCESSORS = 132
 _CUDNN_PERSISTENT_HIDDEN = 128

@@ -6,13 +6,13 @@
 #include <vector>
 
 #include "gpu/runtime.h"
-#include "ops/lstm/correlation.h"
 #include "ops/lstm/dropout.h"
 #include "ops/lstm/for_each.h"
 #include "ops/lstm/packing.h"
 #include "ops/lstm/passes.h"
 #include "ops/lstm/previous_outputs.h"
 #include "ops/lstm/time_loop.h"
+#include "ops/lstm/weight_grads.h"
 
 namespace hotlayers {
 namespace lstm_detail {
@@ -51,53 +51,25 @@ std::vector<Weights> check_weight_grads(const Check& check, const Problem& probl
   return grads;
 }
 
-/// The products that give a layer's weight gradients, over so many rows.
-struct WeightProducts {
-  Correlation recurrent, input, projection;
-
-  WeightProducts(const Problem& problem, int layer, int64_t rows, bool accumulate = false)
-      : recurrent{problem.dtype,
-                  rows,
-                  problem.directions,
-                  problem.padded_gates(),
-                  PreviousOutputs::width(problem),
-                  accumulate},
-        input{problem.dtype,
-              rows,
-              1,
-              problem.directions * problem.padded_gates(),
-              problem.padded_inputs(layer),
-              accumulate},
-        projection{problem.dtype,          rows,      problem.directions, problem.padded_outputs(),
-                   problem.padded_units(), accumulate} {}
-};
-
-/// The most that any window of any layer needs.
-size_t partial_bytes(const Context& context, const Problem& problem, const TimeLoop& loop) {
-  size_t bytes = 0;
-  const auto allow_for = [&](const Correlation& product) {
-    bytes = std::max(bytes, loop.products().partial_bytes(context, product));
-  };
-  for (int first = 0, end = 0; first < problem.steps; first = end) {
-    end += std::min(loop.window(), problem.steps - first);
-    for (const int layer : {0, problem.layers - 1}) {
-      const WeightProducts products(problem, layer,
-                                    problem.rows_before(end) - problem.rows_before(first));
-      allow_for(products.recurrent);
-      allow_for(products.input);
-      if (problem.projects) allow_for(products.projection);
-    }
-  }
-  return bytes;
-}
-
 /// What a layer in flight has of its own. Its rows are those of one window, so layers that overlap
 /// need less of them than one that runs alone.
 struct Slot {
-  PackedWeights weights;
-  PackedWeightGrads weight_grads;
+  LoopWeights weights;
+  InputWeights input_weights;
   void *gate_grads, *unprojected, *projected_grads;
 };
+
+/// Whether each layer is done with its loop before it finds any other gradient.
+bool runs_alone(const Problem& problem, const TimeLoop& loop) {
+  return loop.config().overlap == 1 && loop.window() >= problem.steps;
+}
+
+/// Whether a layer's input weights and all its wide gradients are too much to hold at once.
+bool is_lean(const Problem& problem, const TimeLoop& loop) {
+  return runs_alone(problem, loop) &&
+         static_cast<int64_t>(measure<InputWeights>(problem)) + WeightGrads::whole_bytes(problem) >
+             spare_bytes(problem);
+}
 
 class Backward {
  public:
@@ -111,25 +83,12 @@ class Backward {
         hidden_grad_(arena, problem, problem.outputs),
         cell_grad_(arena, problem, problem.units),
         loop_(arena, context, problem, Pass::kBackward, forced),
+        is_lean_(is_lean(problem, loop_)),
+        weight_grads_(problem),
         widest_(std::max(problem.widest_inputs(),
-                         problem.directions * PreviousOutputs::width(problem))),
-        operands_(take(arena, problem.rows() * widest_, problem.dtype)) {
-    const bool has_weight_grads = !args.weight_grads.empty() && problem.rows() > 0;
-    const size_t partials = has_weight_grads ? partial_bytes(context, problem, loop_) : 0;
-    const int64_t rows =
-        problem.directions * problem.rows_before(std::min(loop_.window(), problem.steps));
-    const int64_t projected_rows = problem.projects ? rows : 0;
-    // A layer that runs alone is done with its weights, so the partial sums take their place.
-    const bool is_alone = loop_.config().overlap == 1;
-    while (std::ssize(slots_) < loop_.config().overlap) {
-      slots_.push_back({PackedWeights(arena, problem, Pass::kBackward, is_alone ? partials : 0),
-                        has_weight_grads ? PackedWeightGrads(arena, problem) : PackedWeightGrads(),
-                        take(arena, rows * problem.padded_gates(), problem.dtype),
-                        take(arena, projected_rows * problem.padded_units(), problem.dtype),
-                        take(arena, projected_rows * problem.padded_outputs(), problem.dtype)});
-    }
-    partials_ = is_alone ? std::span(static_cast<std::byte*>(slots_[0].weights.recurrent), partials)
-                         : arena.take_span(partials);
+                         problem.directions * PreviousOutputs::width(problem))) {
+    take_slots(arena);
+    operands_ = take(arena, problem.rows() * widest_, problem.dtype);
     if (problem.skips_padding) {
       outputs_ = take(arena, problem.rows() * problem.padded_inputs(1), problem.dtype);
     }
@@ -144,20 +103,47 @@ class Backward {
       Wave stack;
       for (int slot = 0; slot < std::min(loop_.config().overlap, top + 1); ++slot) {
         slots_[slot].weights.pack(in, problem_, Pass::kBackward, top - slot, weights);
+        if (!is_lean_) slots_[slot].input_weights.pack(in, problem_, top - slot, weights);
         for_each(context_, problem_.dtype, std::exchange(in, Transfers(Transfers::Way::kIn)));
         stack.add(recurrence_of(top - slot, slot, lengths));
       }
-      if (problem_.rows() > 0) run_stack(top, stack);
+      if (problem_.rows() > 0) run_stack(top, stack, weights, weight_grads);
       for (int slot = 0; slot < stack.size; ++slot) {
         Transfers out = slot == top ? transfers_out(lengths) : Transfers(Transfers::Way::kOut);
-        if (!weight_grads.empty())
-          slots_[slot].weight_grads.unpack(out, problem_, top - slot, weight_grads);
+        if (!weight_grads.empty()) weight_grads_.unpack(out, top - slot, slot, weight_grads);
         for_each(context_, problem_.dtype, out);
       }
     }
   }
 
  private:
+  /// If a layer runs alone, its weights' gradients take the loop's memory. If it is lean, its input
+  /// weights then take that in turn.
+  void take_slots(Arena& arena) {
+    const int overlap = loop_.config().overlap;
+    std::vector<LoopWeights> weights;
+    while (std::ssize(weights) < overlap) weights.emplace_back(arena, problem_, Pass::kBackward);
+    Arena for_grads = runs_alone(problem_, loop_) ? loop_.idle_memory() : arena;
+    if (!args_.weight_grads.empty() && problem_.rows() > 0) {
+      weight_grads_ =
+          WeightGrads(for_grads, context_, problem_, loop_, is_lean_ ? spare_bytes(problem_) : 0);
+    }
+    arena.cover(for_grads);
+
+    const int64_t rows =
+        problem_.directions * problem_.rows_before(std::min(loop_.window(), problem_.steps));
+    const int64_t projected_rows = problem_.projects ? rows : 0;
+    for (const LoopWeights& own : weights) {
+      Arena for_input = is_lean_ ? loop_.idle_memory() : arena;
+      const InputWeights input_weights(for_input, problem_);
+      arena.cover(for_input);
+      slots_.push_back({own, input_weights,
+                        take(arena, rows * problem_.padded_gates(), problem_.dtype),
+                        take(arena, projected_rows * problem_.padded_units(), problem_.dtype),
+                        take(arena, projected_rows * problem_.padded_outputs(), problem_.dtype)});
+    }
+  }
+
   Reserved kept(int index) const { return Reserved::of(problem_, args_.reserve, index); }
   bool is_last(int index) const { return index == problem_.layers - 1; }
   bool gathers() const { return loop_.products().gathers(); }
@@ -231,35 +217,34 @@ class Backward {
   }
 
   /// Takes the layers from `top` down through time.
-  void run_stack(int top, const Wave& stack) const {
+  void run_stack(int top, const Wave& stack, std::span<const Weights> weights,
+                 std::span<const Weights> weight_grads) const {
     std::array<bool, kMaxOverlap> has_begun{};
     const auto enter = [&](Recurrence& window) {
       if (!is_last(top - window.slot))
         window.sequences = Sequences::padded(problem_, operands_of(window));
     };
     loop_.run(context_, stack, enter, [&](const Recurrence& window) {
-      if (!args_.weight_grads.empty()) {
+      if (!weight_grads.empty()) {
         find_weight_grads(top - window.slot, stack.layers.at(window.slot), window,
-                          std::exchange(has_begun.at(window.slot), true));
+                          std::exchange(has_begun.at(window.slot), true), weight_grads);
       }
-      find_input_grad(top - window.slot, window);
+      find_input_grad(top - window.slot, window, weights);
     });
   }
 
   void find_weight_grads(int index, const Recurrence& layer, const Recurrence& window,
-                         bool accumulate) const {
+                         bool accumulate, std::span<const Weights> grads) const {
     for_each(context_, problem_.dtype,
              PreviousOutputs{layer, outputs_of(index), initial_hidden_.of_layer(index),
                              window.lengths.skipped_rows, window.rows(), operands_of(window)});
-    const auto find = [&](const Correlation& product, void* left, void* right, void* result) {
-      loop_.products().correlate(context_, product, left, right, result, partials_);
+    const auto find = [&](WeightMatrix matrix, void* right) {
+      weight_grads_.find(context_, loop_.products(), matrix, index, window, accumulate, right,
+                         grads);
     };
-    const WeightProducts products(problem_, index, window.rows(), accumulate);
-    const PackedWeightGrads& grads = slots_[window.slot].weight_grads;
-    find(products.recurrent, window.gate_grads, operands_of(window), grads.recurrent);
-    find(products.input, window.gate_grads, input_of(index, window), grads.input);
-    if (!problem_.projects) return;
-    find(products.projection, window.projected_grads, window.unprojected, grads.projection);
+    find(WeightMatrix::kRecurrent, operands_of(window));
+    find(WeightMatrix::kInput, input_of(index, window));
+    if (problem_.projects) find(WeightMatrix::kProjection, window.unprojected);
   }
 
   /// What a window of the layer read, with zeros in any padding that a product will read.
@@ -284,7 +269,8 @@ class Backward {
     return copy;
   }
 
-  void find_input_grad(int index, const Recurrence& window) const {
+  void find_input_grad(int index, const Recurrence& window,
+                       std::span<const Weights> weights) const {
     const int gates = problem_.directions * problem_.padded_gates();
     const int width = problem_.padded_inputs(index);
     GemmOperand result{operands_of(window), window.rows(), width, index == 0 ? widest_ : width};
@@ -294,8 +280,14 @@ class Backward {
         result = {const_cast<void*>(window.part_of(*args_.input_grad).data), window.rows(), width};
       }
     }
+    const InputWeights& input_weights = slots_[window.slot].input_weights;
+    if (is_lean_) {
+      Transfers in(Transfers::Way::kIn);
+      input_weights.pack(in, problem_, index, weights);
+      for_each(context_, problem_.dtype, in);
+    }
     loop_.products().multiply(context_, {window.gate_grads, window.rows(), gates},
-                              {slots_[window.slot].weights.input, gates, width}, result);
+                              {input_weights.data, gates, width}, result);
     if (index == 0 || args_.inputs.dropout == 0) return;
     for_each(context_, problem_.dtype,
              Dropout(problem_, args_.inputs, index - 1, result.data, result.data).of(window));
@@ -307,12 +299,13 @@ class Backward {
   int32_t* lengths_;
   PackedStates initial_hidden_, hidden_grad_, cell_grad_;
   TimeLoop loop_;
+  bool is_lean_;
+  WeightGrads weight_grads_;
   /// Each window has `widest_` elements for each of its rows. They hold in turn a layer's output
   /// gradient, its previous outputs, its input, and its input gradient.
   int widest_;
-  void* operands_;
+  void* operands_ = nullptr;
   std::vector<Slot> slots_;
-  std::span<std::byte> partials_;
   /// The last layer's, packed, if padding is skipped.
   void* outputs_ = nullptr;
 };

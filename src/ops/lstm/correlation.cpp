@@ -12,6 +12,13 @@ namespace {
 constexpr int64_t kTile = 128;
 constexpr int64_t kTilesOfAFullCard = 132;
 
+/// The partial sums may take a little memory, and an eighth of the left operand's.
+int64_t most_parts(const Correlation& product) {
+  constexpr int64_t kLittle = 3 << 20;
+  const int64_t bytes = kLittle + product.rows * product.left_width * size_of(product.dtype) / 8;
+  return bytes / (product.results() * size_of(accumulator_type(product.dtype)));
+}
+
 /// In float32, cuBLAS has one large shape of tile, so a few tiles past a full card double its time.
 int splits_that_fill_waves(const Correlation& product) {
   const int64_t tiles = ceil_div(int64_t{product.left_width}, 2 * kTile) *
@@ -21,9 +28,8 @@ int splits_that_fill_waves(const Correlation& product) {
   constexpr int64_t kLaunch = 150;
   int64_t least = ceil_div(tiles * product.groups, kTilesOfAFullCard) * product.rows;
   int best = 1;
-  // The partial sums may take an eighth of the left operand's memory.
-  for (int splits = 2; splits <= 8 && (splits + 1) * product.right_width <= product.rows / 8;
-       ++splits) {
+  for (int splits = 2; splits <= 8; ++splits) {
+    if (product.parts(splits) > most_parts(product)) continue;
     const int64_t time = ceil_div(tiles * splits, kTilesOfAFullCard) * product.rows / splits +
                          kPartialTile * tiles * splits +
                          kLaunch * (product.rows % splits == 0 ? 1 : 2);
@@ -41,7 +47,8 @@ int Correlation::splits() const {
   constexpr int64_t kLeastRows = 256;
   const int64_t tiles =
       ceil_div(int64_t{left_width}, kTile) * ceil_div(int64_t{right_width}, kTile);
-  const int64_t wanted = std::min(kTilesOfAFullCard / tiles, rows / kLeastRows);
+  const int64_t wanted =
+      std::min({kTilesOfAFullCard / tiles, rows / kLeastRows, most_parts(*this)});
   // Groups are split one after another, which must beat taking them side by side.
   if (wanted < int64_t{2} * groups)
     return dtype == DType::kFloat32 ? splits_that_fill_waves(*this) : 1;
@@ -54,15 +61,15 @@ int Correlation::splits() const {
 
 void Correlation::run(const Context& context, void* left, void* right, void* result, void* partials,
                       std::span<std::byte> gemm_workspace) const {
-  // Rows and groups count as one axis in `first`, and in the `stride` of the batch.
-  const auto multiply = [&](int64_t first, int64_t depth, int batch, int64_t stride, void* to) {
-    const auto operand = [&](void* data, int64_t width) {
-      return GemmOperand{advance(data, first * width, dtype), depth, width, groups * width,
-                         stride * width};
+  const auto multiply = [&](int64_t first, int64_t depth, int group, int batch, void* to) {
+    // A batch is of the splits of one group, or else of all the groups.
+    const auto operand = [&](void* data, int64_t width, int64_t stride) {
+      return GemmOperand{advance(data, first * stride + group * width, dtype), depth, width, stride,
+                         to == result ? width : depth * stride};
     };
     plan_gemm(context, {.dtype = dtype,
-                        .a = operand(left, left_width).transposed(),
-                        .b = operand(right, right_width),
+                        .a = operand(left, left_width, left_stride).transposed(),
+                        .b = operand(right, right_width, right_stride),
                         .c = {to, left_width, right_width},
                         .batch = batch,
                         .wide_result = true,
@@ -70,20 +77,19 @@ void Correlation::run(const Context& context, void* left, void* right, void* res
                         .workspace = gemm_workspace})();
   };
   const int whole = splits();
-  if (whole == 1) return multiply(0, rows, groups, 1, result);
+  if (whole == 1) return multiply(0, rows, 0, groups, result);
 
   const DType wide = accumulator_type(dtype);
   const int64_t depth = rows / whole;
   const int64_t rest = rows % whole;
   for (int group = 0; group < groups; ++group) {
-    multiply(group, depth, whole, depth * groups, partials);
+    multiply(0, depth, group, whole, partials);
     if (rest > 0) {
-      multiply((rows - rest) * groups + group, rest, 1, 0,
-               advance(partials, whole * results(), wide));
+      multiply(rows - rest, rest, group, 1, advance(partials, whole * results(), wide));
     }
     for_each(context, dtype,
-             AddParts{partials, rest > 0 ? whole + 1 : whole, results(),
-                      advance(result, group * results(), wide), accumulates});
+             AddParts{partials, parts(whole), results(), advance(result, group * results(), wide),
+                      accumulates});
   }
 }
 

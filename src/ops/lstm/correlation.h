@@ -20,11 +20,18 @@ struct Correlation {
   int groups, left_width, right_width;
   /// Whether it adds to the result, as each window of rows but the first does.
   bool accumulates = false;
+  int left_stride = groups * left_width, right_stride = groups * right_width;
+
+  /// So many columns of one group's left operand.
+  Correlation piece(int width) const {
+    return {dtype, rows, 1, width, right_width, accumulates, left_stride, right_stride};
+  }
 
   int splits() const;
   int64_t results() const { return int64_t{left_width} * right_width; }
-  /// One more part holds the rows that the splits leave over.
-  int64_t partial_sums() const { return splits() == 1 ? 0 : (splits() + 1) * results(); }
+  /// One more part holds any rows that the splits leave over.
+  int parts(int splits) const { return rows % splits == 0 ? splits : splits + 1; }
+  int64_t partial_sums() const { return splits() == 1 ? 0 : parts(splits()) * results(); }
 
   void run(const Context& context, void* left, void* right, void* result, void* partials,
            std::span<std::byte> gemm_workspace) const;

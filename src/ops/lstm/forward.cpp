@@ -47,6 +47,7 @@ class Forward {
         cell_(arena, problem, problem.units),
         loop_memory_(arena.take_span(TimeLoop::most_forward_bytes(context, problem, forced))) {
     while (std::ssize(weights_) < most_overlap(problem)) {
+      input_weights_.emplace_back(arena, problem);
       weights_.emplace_back(arena, problem, Pass::kForward);
     }
     const bool keeps_inner = problem.layers > 1 && (!args.reserve || args.inputs.dropout > 0);
@@ -76,6 +77,7 @@ class Forward {
     for (int first = 0; first < problem_.layers; first += loop.config().overlap) {
       Wave stack;
       for (int slot = 0; slot < std::min(loop.config().overlap, problem_.layers - first); ++slot) {
+        input_weights_.at(slot).pack(in, problem_, first + slot, weights);
         weights_.at(slot).pack(in, problem_, Pass::kForward, first + slot, weights);
         for_each(context_, problem_.dtype, std::exchange(in, Transfers(Transfers::Way::kIn)));
         stack.add(recurrence_of(first + slot, slot, lengths));
@@ -125,7 +127,7 @@ class Forward {
                Dropout(problem_, args_.inputs, index - 1, outputs, input).of(window));
     }
     products.multiply(context_, {input, window.rows(), width},
-                      GemmOperand{weights_[window.slot].input, gates, width}.transposed(),
+                      GemmOperand{input_weights_[window.slot].data, gates, width}.transposed(),
                       {window.gates, window.rows(), gates});
   }
 
@@ -141,7 +143,7 @@ class Forward {
 
   Recurrence recurrence_of(int index, int slot, const Lengths& lengths) const {
     const Reserved own = kept(index);
-    const PackedWeights& weights = weights_.at(slot);
+    const LoopWeights& weights = weights_.at(slot);
     Recurrence layer{problem_,       lengths,   weights.recurrent, weights.projection,
                      weights.biases, own.gates, own.cells,         outputs_of(index)};
     layer.hidden_states = hidden_.of_layer(index);
@@ -157,7 +159,8 @@ class Forward {
   int32_t* lengths_;
   PackedStates hidden_, cell_;
   /// For each layer in flight.
-  std::vector<PackedWeights> weights_;
+  std::vector<InputWeights> input_weights_;
+  std::vector<LoopWeights> weights_;
   std::span<std::byte> loop_memory_;
   /// Each layer's input and gates in turn: a row is spent before the next layer's is written.
   void* inputs_;

@@ -177,23 +177,19 @@ Transfer rows_transfer(const ConstTensorView& view, void* buffer, const Lengths&
           .lengths = last == 1 ? Lengths{} : lengths};
 }
 
-PackedWeights::PackedWeights(Arena& arena, const Problem& problem, Pass pass, size_t later_bytes)
-    : input(take(arena, all_gates(problem) * problem.widest_inputs(), problem.dtype)),
-      recurrent(arena.take(
-          std::max(all_gates(problem) * problem.padded_outputs() * size_of(problem.dtype),
-                   static_cast<int64_t>(later_bytes)))),
+LoopWeights::LoopWeights(Arena& arena, const Problem& problem, Pass pass)
+    : recurrent(take(arena, all_gates(problem) * problem.padded_outputs(), problem.dtype)),
       projection(take(arena, projection_size(problem), problem.dtype)),
       biases(take(arena, pass == Pass::kForward ? 2 * all_gates(problem) : 0,
                   accumulator_type(problem.dtype))) {}
 
-void PackedWeights::pack(Transfers& transfers, const Problem& problem, Pass pass, int layer,
-                         std::span<const Weights> all) const {
+void LoopWeights::pack(Transfers& transfers, const Problem& problem, Pass pass, int layer,
+                       std::span<const Weights> all) const {
   for (int direction = 0; direction < problem.directions; ++direction) {
     const Weights& weights = all[layer * problem.directions + direction];
     const auto add = [&](Buffer stack, const Transfer& transfer, int skip = 0) {
       transfers.add(stacked(problem, stack, skip + direction, transfer));
     };
-    add({input}, input_weights(problem, layer, weights.input));
     add({recurrent}, oriented(pass, recurrent_weights(problem, weights.recurrent)));
     if (weights.projection) {
       add({projection}, oriented(pass, projection_weights(problem, *weights.projection)));
@@ -205,35 +201,47 @@ void PackedWeights::pack(Transfers& transfers, const Problem& problem, Pass pass
   }
 }
 
-PackedWeightGrads::PackedWeightGrads(Arena& arena, const Problem& problem) {
-  const DType wide = accumulator_type(problem.dtype);
-  input = take(arena, all_gates(problem) * problem.widest_inputs(), wide);
-  recurrent = take(arena, all_gates(problem) * PreviousOutputs::width(problem), wide);
-  projection = take(arena, projection_size(problem), wide);
+InputWeights::InputWeights(Arena& arena, const Problem& problem)
+    : data(take(arena, all_gates(problem) * problem.widest_inputs(), problem.dtype)) {}
+
+void InputWeights::pack(Transfers& transfers, const Problem& problem, int layer,
+                        std::span<const Weights> all) const {
+  for (int direction = 0; direction < problem.directions; ++direction) {
+    const Weights& weights = all[layer * problem.directions + direction];
+    transfers.add(
+        stacked(problem, {data}, direction, input_weights(problem, layer, weights.input)));
+  }
 }
 
-void PackedWeightGrads::unpack(Transfers& transfers, const Problem& problem, int layer,
-                               std::span<const Weights> all) const {
-  const int width = PreviousOutputs::width(problem);
-  void* bias = advance(recurrent, problem.padded_outputs(), accumulator_type(problem.dtype));
-  for (int direction = 0; direction < problem.directions; ++direction) {
-    const Weights& grads = all[layer * problem.directions + direction];
-    const auto add = [&](void* stack, const Transfer& transfer) {
-      transfers.add(stacked(problem, {stack, true}, direction, transfer));
-    };
-    add(input, input_weights(problem, layer, grads.input));
-    Transfer with_bias = recurrent_weights(problem, grads.recurrent);
-    with_bias.row_stride = width;
-    add(recurrent, with_bias);
-    for (const auto& [view, gates] :
-         {std::pair(grads.input_bias, &input_gates), {grads.recurrent_bias, &recurrent_gates}}) {
-      if (!view) continue;
-      add(bias, {.theirs = Buffer::of(problem, *view),
-                 .rows = gates(problem, view->strides[0]),
-                 .columns = Axis::padded(1, 0),
-                 .row_stride = width});
-    }
-    if (grads.projection) add(projection, projection_weights(problem, *grads.projection));
+void unpack_weight_grads(Transfers& transfers, const Problem& problem, int layer,
+                         const WeightRows& rows, void* from, std::span<const Weights> all) {
+  const Weights& grads = all[layer * problem.directions + rows.direction];
+  const DType wide = accumulator_type(problem.dtype);
+  const auto add = [&](void* ours, Transfer transfer) {
+    const int first_unit = rows.first / kGates;
+    transfer.ours = {ours, true};
+    transfer.theirs.data = advance(transfer.theirs.data, first_unit * transfer.rows.major_stride,
+                                   transfer.theirs.wide ? wide : problem.dtype);
+    transfer.rows.majors -= first_unit;
+    transfer.rows.size = rows.count;
+    transfers.add(transfer);
+  };
+  if (rows.matrix == WeightMatrix::kInput)
+    return add(from, input_weights(problem, layer, grads.input));
+  if (rows.matrix == WeightMatrix::kProjection) {
+    if (grads.projection) add(from, projection_weights(problem, *grads.projection));
+    return;
+  }
+  Transfer with_bias = recurrent_weights(problem, grads.recurrent);
+  with_bias.row_stride = PreviousOutputs::width(problem);
+  add(from, with_bias);
+  for (const auto& [view, gates] :
+       {std::pair(grads.input_bias, &input_gates), {grads.recurrent_bias, &recurrent_gates}}) {
+    if (!view) continue;
+    add(advance(from, problem.padded_outputs(), wide), {.theirs = Buffer::of(problem, *view),
+                                                        .rows = gates(problem, view->strides[0]),
+                                                        .columns = Axis::padded(1, 0),
+                                                        .row_stride = with_bias.row_stride});
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <hotlayers/context.h>
 
+#include <array>
 #include <optional>
 #include <span>
 
@@ -47,31 +48,38 @@ bool suits_gemm(const Problem& problem, const ConstTensorView& input);
 Transfer rows_transfer(const ConstTensorView& view, void* buffer, const Lengths& lengths,
                        int parts = 1);
 
-/// The weights of one layer at a time, in the layouts that Recurrence names.
-struct PackedWeights {
-  /// [D][units][4][inputs]
-  void* input;
+/// The weights that one layer's loop reads, in the layouts that Recurrence names.
+struct LoopWeights {
   void* recurrent;
   void* projection;
   void* biases;
 
-  /// `recurrent` has room for `later_bytes` too, which a caller may write once the loop is done.
-  PackedWeights(Arena& arena, const Problem& problem, Pass pass, size_t later_bytes = 0);
+  LoopWeights(Arena& arena, const Problem& problem, Pass pass);
   void pack(Transfers& transfers, const Problem& problem, Pass pass, int layer,
             std::span<const Weights> all) const;
 };
 
-/// Their wide gradients. Those of the bias are a further column of `recurrent`.
-struct PackedWeightGrads {
-  void* input = nullptr;
-  void* recurrent = nullptr;
-  void* projection = nullptr;
+/// One layer's weight_ih, as [D][units][4][inputs].
+struct InputWeights {
+  void* data;
 
-  /// Stands for zeros.
-  PackedWeightGrads() = default;
-  PackedWeightGrads(Arena& arena, const Problem& problem);
-  void unpack(Transfers& transfers, const Problem& problem, int layer,
-              std::span<const Weights> all) const;
+  InputWeights(Arena& arena, const Problem& problem);
+  void pack(Transfers& transfers, const Problem& problem, int layer,
+            std::span<const Weights> all) const;
 };
+
+enum class WeightMatrix { kRecurrent, kInput, kProjection };
+inline constexpr std::array kWeightMatrices{WeightMatrix::kRecurrent, WeightMatrix::kInput,
+                                            WeightMatrix::kProjection};
+
+/// Rows of a packed matrix, of whole units. A projection's are all of them.
+struct WeightRows {
+  WeightMatrix matrix;
+  int direction, first, count;
+};
+
+/// From their wide gradients. Those of the biases are a further column of weight_hh's.
+void unpack_weight_grads(Transfers& transfers, const Problem& problem, int layer,
+                         const WeightRows& rows, void* from, std::span<const Weights> all);
 
 }  // namespace hotlayers::lstm_detail

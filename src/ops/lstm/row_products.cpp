@@ -52,10 +52,11 @@ sparse::WeightGradTask weight_grad_task(const SparseMap& map, const Correlation&
                                         void* left, void* right, void* result) {
   const Views views{map.storage.device, product.dtype, group};
   const Views wide{views.device, accumulator_type(product.dtype), group};
-  const auto operand = [&](void* data, int64_t width) {
-    return views.rows({data, product.rows, width, product.groups * width, width});
+  const auto operand = [&](void* data, int64_t width, int64_t stride) {
+    return views.rows({data, product.rows, width, stride, width});
   };
-  return {map, operand(right, product.right_width), operand(left, product.left_width),
+  return {map, operand(right, product.right_width, product.right_stride),
+          operand(left, product.left_width, product.left_stride),
           wide.weight(GemmOperand{result, product.left_width, product.right_width}.transposed())};
 }
 
@@ -77,7 +78,7 @@ std::vector<std::array<int64_t, 2>> weight_shapes(const Problem& problem, Pass p
 
 RowProducts::RowProducts(Arena& arena, const Context& context, const Problem& problem, Pass pass,
                          bool gathers)
-    : problem_(problem), gemm_workspace_(take_gemm_workspace(arena, context, problem.dtype)) {
+    : problem_(problem), gemm_workspace_(take_gemm_workspace(arena, context, 0, 0)) {
   if (!gathers) return;
   const SparseMapShape shape{problem.rows(), problem.rows(), 1};
   const int64_t size = GatherTable(shape).size();

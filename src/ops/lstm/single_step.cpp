@@ -90,7 +90,7 @@ struct Scratch {
                          problem.projects ? int64_t{problem.batch} * problem.padded_units() : 0,
                          problem.dtype)),
         product_stride(std::max(problem.padded_gates(), problem.padded_outputs())),
-        gemm_workspace(take_gemm_workspace(arena, context, problem.dtype)) {
+        gemm_workspace(take_gemm_workspace(arena, context, 0, 0)) {
     const int64_t states = std::max(problem.padded_outputs(), problem.padded_units());
     for (size_t i = 0; i < rows.size(); ++i) {
       const int64_t width = std::max<int64_t>(states, i == 1 ? problem.padded_inputs(0) : 0);

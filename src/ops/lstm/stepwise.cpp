@@ -43,6 +43,19 @@ class StepProduct {
   std::function<void()> planned_;
 };
 
+std::span<std::byte> take_backward_workspace(Arena& arena, const Context& context,
+                                             const Problem& problem) {
+  // With less than cuBLAS recommends, a deep float32 product can take twenty times as long.
+  constexpr int64_t kRecommended = 32 << 20;
+  if (context.device.is_cuda() && problem.dtype == DType::kFloat32 &&
+      spare_bytes(problem) >= kRecommended) {
+    return arena.take_span(kRecommended);
+  }
+  return take_gemm_workspace(arena, context,
+                             int64_t{problem.directions} * problem.batch * problem.padded_outputs(),
+                             problem.padded_gates());
+}
+
 }  // namespace
 
 Stepwise::Stepwise(Arena& arena, const Context& context, const Problem& problem, Pass pass,
@@ -70,9 +83,10 @@ Stepwise::Stepwise(Arena& arena, const Context& context, const Problem& problem,
   buffers_ = {first, alternates ? take(arena, operand, problem.dtype) : first,
               take(arena, sums, wide), take(arena, states * projected, problem.dtype),
               take(arena, states * projected, wide)};
-  if (forward || config_.stepper == Stepper::kGemm) {
-    gemm_workspace_ = take_gemm_workspace(arena, context, problem.dtype, states * outputs,
-                                          forward ? 0 : problem.padded_gates());
+  if (forward) {
+    gemm_workspace_ = take_gemm_workspace(arena, context, 0, 0);
+  } else if (config.stepper == Stepper::kGemm) {
+    gemm_workspace_ = take_backward_workspace(arena, context, problem);
   }
 }
 

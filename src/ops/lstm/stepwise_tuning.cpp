@@ -29,9 +29,10 @@ double estimate_gemms(const Problem& problem, Pass pass, int sequences, const Ta
   // A cell's gates and output pass through device memory, so a wider type takes longer.
   const double cell_bytes =
       1.0 * sequences * problem.directions * problem.units * size_of(problem.dtype);
-  const double multiplying = estimate_products(weights * sequences, problem, target) *
-                             (exact ? 1.05 : 0.7);
-  const double reading = (exact ? 1.8 : 1) * estimate_reading(bytes) * bytes / target.device.multiprocessors;
+  const double multiplying =
+      estimate_products(weights * sequences, problem, target) * (exact ? 1.05 : 0.7);
+  const double reading =
+      (exact ? 1.8 : 1) * estimate_reading(bytes) * bytes / target.device.multiprocessors;
   return std::max(products * kLaunchPair, products * latency +
                                               0.9 * cell_bytes / target.device.multiprocessors +
                                               std::hypot(multiplying, reading));

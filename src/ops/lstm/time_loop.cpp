@@ -47,8 +47,9 @@ TimeLoop::TimeLoop(Arena& arena, const Context& context, const Problem& whole, P
     : pass_(pass),
       config_(config_of(context, whole, pass, forced)),
       window_(
-          std::max(std::min(config_.overlap > 1 ? config_.window : whole.steps, whole.steps), 1)),
-      products_(arena, context, whole, pass, config_.gathers) {
+          std::max(std::min(config_.window > 0 ? config_.window : whole.steps, whole.steps), 1)),
+      products_(arena, context, whole, pass, config_.gathers),
+      idle_memory_(arena) {
   if (config_.folds) folded_.emplace(arena, products_, whole, pass, config_.overlap);
   const Problem problem = config_.folds ? whole.without_projection() : whole;
   const std::optional<Target> target = target_of(context);

@@ -30,6 +30,10 @@ class TimeLoop {
   /// The products before and after the loop must come from these, as the config has them.
   const RowProducts& products() const { return products_; }
 
+  /// Cuts this loop's own memory again, which it needs only while it takes a layer through a
+  /// window.
+  Arena idle_memory() const { return idle_memory_; }
+
   /// The most steps that one window has.
   int window() const { return window_; }
 
@@ -46,6 +50,7 @@ class TimeLoop {
   Config config_;
   int window_;
   RowProducts products_;
+  Arena idle_memory_;
   std::optional<FoldedProjection> folded_;
   std::optional<Plan> persistent_;
   std::byte* ring_ = nullptr;

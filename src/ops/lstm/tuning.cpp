@@ -110,8 +110,8 @@ int longest_backward_window(const Problem& problem, int overlap) {
   // Each has its weights, their float32 gradients, and a folded projection.
   const double slot = weights * (size + 4) + gates * units * size;
   const double row = (gates + (problem.projects ? units + outputs : 0)) * size;
-  // The partial sums of the gradients can no longer take the recurrent weights' place.
-  const double added = (overlap - 1) * slot + gates * outputs * size;
+  // The gradients can no longer take the place of the loop's weights.
+  const double added = (overlap - 1) * slot + (gates * (outputs + units) + units * outputs) * size;
   const double spare = row * static_cast<double>(problem.rows()) + kAllowance - added;
   return count_while(problem.steps, [&](int step) {
     return overlap * row * static_cast<double>(problem.rows_before(step + 1)) <= spare;
@@ -161,6 +161,19 @@ bool gathering_pays(const Problem& problem, Pass pass, const Plan& plan, const T
   return plan.teams > plan.resident_teams ||
          estimate_products(count_input_products(problem), problem, target) >
              0.3 * estimate(problem, pass, plan, target);
+}
+
+/// cuDNN keeps least for one wide layer with a narrow input. There two windows bring our peak below
+/// its own, if the gates' gradients that they save outweigh the weights' gradients that they hold.
+bool halving_pays(const Problem& problem, Pass pass, const Config& config) {
+  constexpr int kLeastUnits = 129;
+  constexpr int64_t kLeastBytes = 4 << 20;
+  const int64_t saved = problem.rows() / 2 * problem.padded_gates() * size_of(problem.dtype);
+  const int64_t held = int64_t{problem.padded_gates()} * (problem.inputs + problem.outputs) * 4;
+  return pass == Pass::kBackward && problem.layers * problem.directions == 1 &&
+         !problem.is_packed && !config.gathers && problem.steps > 1 &&
+         problem.units >= kLeastUnits && 2 * problem.inputs < problem.units &&
+         saved >= std::max(2 * held, kLeastBytes);
 }
 
 /// Each lane has one cell, or two.
@@ -264,6 +277,7 @@ Config choose_config(const Problem& problem, Pass pass, const Target& target) {
     least = time;
     best = static_cast<const Config&>(plan);
   }
+  if (halving_pays(problem, pass, best)) best.window = ceil_div(problem.steps, 2);
   return best;
 }
 
