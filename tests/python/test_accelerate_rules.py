@@ -160,6 +160,13 @@ def test_the_benchmarks_lstms_are_ours(name, mode):
     assert lstm_pays(LSTMS[name], mode, H100)
 
 
+@pytest.mark.parametrize(
+    ("precision", "hidden"), [("float16", 2048), ("tf32", 1536), ("float32", 1024)]
+)
+def test_a_few_sequences_of_a_wide_lstm_are_ours(precision, hidden):
+    assert lstm_pays(Lstm(200, 8, hidden, 2), Mode(precision, True, False), H100)
+
+
 @pytest.mark.parametrize("precision", ["float16", "tf32", "float32"])
 @pytest.mark.parametrize("lstm", [Lstm(250, 1056, 16), Lstm(168, 256, 64, 2)])
 def test_narrow_lstms_train_on_our_kernels(lstm, precision):
@@ -171,7 +178,7 @@ def test_narrow_lstms_train_on_our_kernels(lstm, precision):
     [
         pytest.param(Lstm(48, 256, 2048, projects=True), "float16", True, H100, id="projected"),
         pytest.param(Lstm(48, 16384, 128, projects=True), "float16", True, H100, id="and narrow"),
-        pytest.param(Lstm(200, 32, 2048, 2), "float16", True, H100, id="not projected"),
+        pytest.param(Lstm(200, 8, 3072, 2), "float16", True, H100, id="too wide"),
         pytest.param(Lstm(1, 1, 128), "float16", False, H100, id="one step"),
         pytest.param(Lstm(1, 1, 128), "float16", True, H100, id="one step of a policy"),
         pytest.param(Lstm(8, 32, 640, is_packed=True), "float16", False, H100, id="short, packed"),

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "ops/lstm/estimates.h"
+#include "ops/sparse_conv/task.h"
 
 namespace hotlayers::lstm_detail {
 namespace {
@@ -21,10 +22,9 @@ double count_input_products(const Problem& problem) {
 /// have a limit too.
 bool can_gather(const Problem& problem) {
   constexpr int kMostSequences = 1 << 15;
-  constexpr int kMostChannels = 1 << 19;
   return may_gather(problem) && problem.batch <= kMostSequences &&
          std::max(problem.directions * problem.padded_gates(), problem.widest_inputs()) <=
-             kMostChannels;
+             sparse::kMaxChannels;
 }
 
 /// The steps of a sequence, by its place in the order.
@@ -110,9 +110,11 @@ int longest_backward_window(const Problem& problem, int overlap) {
   // Each has its weights, their float32 gradients, and a folded projection.
   const double slot = weights * (size + 4) + gates * units * size;
   const double row = (gates + (problem.projects ? units + outputs : 0)) * size;
-  // The gradients can no longer take the place of the loop's weights.
-  const double added = (overlap - 1) * slot + (gates * (outputs + units) + units * outputs) * size;
-  const double spare = row * static_cast<double>(problem.rows()) + kAllowance - added;
+  // The gradients can no longer take the place of the loop's weights, and of a fold's rows.
+  const auto rows = static_cast<double>(problem.rows());
+  const double loop =
+      gates * outputs + (problem.projects ? units * (gates + outputs) + rows * outputs : 0);
+  const double spare = row * rows + kAllowance - (overlap - 1) * slot - loop * size;
   return count_while(problem.steps, [&](int step) {
     return overlap * row * static_cast<double>(problem.rows_before(step + 1)) <= spare;
   });

@@ -14,7 +14,6 @@ namespace hotlayers::sparse {
 
 void check_layer(const Check& check, const SparseMap& map, const ConstTensorView& features,
                  const ConstTensorView& weight, int64_t groups) {
-  constexpr int64_t kMaxChannels = 1 << 19;
   check_map_or_identity(check, map);
   check.floats("features", features, {map.shape.input_rows, Check::kAny});
   check.floats("weight", weight, {map.shape.taps, Check::kAny, Check::kAny});

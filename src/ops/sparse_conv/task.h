@@ -10,6 +10,8 @@
 
 namespace hotlayers::sparse {
 
+inline constexpr int64_t kMaxChannels = 1 << 19;
+
 /// A weight of [taps, Cin / groups, Cout] as [taps, groups, Cin / groups, Cout / groups], in which
 /// form a transpose is a swap of strides.
 template <class Void>
