@@ -118,7 +118,7 @@ class Backward {
 
  private:
   /// If a layer runs alone, its weights' gradients take the loop's memory. If it is lean, its input
-  /// weights then take that in turn.
+  /// weights then take that in turn. So nothing that outlives a loop may be taken before them.
   void take_slots(Arena& arena) {
     const int overlap = loop_.config().overlap;
     std::vector<LoopWeights> weights;

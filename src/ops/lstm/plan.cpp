@@ -30,7 +30,8 @@ std::ostream& operator<<(std::ostream& out, const Config& config) {
   out << kNames.at(static_cast<size_t>(config.scope)) << (config.folds ? ", folded" : "");
   if (config.in_warps) out << ", in warps";
   if (config.gathers) out << ", gathered";
-  if (config.window > 0) out << ", " << config.overlap << " layers by " << config.window;
+  if (config.overlap > 1) out << ", " << config.overlap << " layers";
+  if (config.window > 0) out << " by " << config.window;
   if (config.stepper == Stepper::kCooperative) return out << ", cooperative, " << config.columns;
   if (config.stepper == Stepper::kFused) {
     return out << ", fused, " << config.units << " units, " << config.columns << " in "

@@ -4,7 +4,7 @@
 #include "ops/lstm/cell.h"
 #include "ops/lstm/recurrence.h"
 
-// What the stepwise path does between its matrix products. Each kind of work has a `run` for sums
+// What the stepwise path does between its matrix products. Work has a `run` for sums
 // that lie in memory. A kernel that has the sums itself calls `load` early, and then `finish`.
 
 namespace hotlayers::lstm_detail {

@@ -22,7 +22,7 @@ class TileSums {
  public:
   static constexpr int kColumns = kTiles * kMaxColumns;
   using Sums = gpu::Vector<Real, kRows>;
-  /// A warp's shared memory, which it may use for anything until `finish`.
+  /// A warp's shared memory, which it may use for anything until `share`.
   using Partial = Sums[kColumns][kWarpUnits + 1];
 
   /// Lane (g, t) brings packet t of the weights of units g and g + 8, and of each tile's column g.

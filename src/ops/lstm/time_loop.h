@@ -30,8 +30,8 @@ class TimeLoop {
   /// The products before and after the loop must come from these, as the config has them.
   const RowProducts& products() const { return products_; }
 
-  /// Cuts this loop's own memory again, which it needs only while it takes a layer through a
-  /// window.
+  /// Cuts this loop's own memory again, and all that was taken after it. The loop needs none of its
+  /// own after a layer's last window.
   Arena idle_memory() const { return idle_memory_; }
 
   /// The most steps that one window has.

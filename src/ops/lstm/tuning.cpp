@@ -168,6 +168,7 @@ bool gathering_pays(const Problem& problem, Pass pass, const Plan& plan, const T
 /// cuDNN keeps least for one wide layer with a narrow input. There two windows bring our peak below
 /// its own, if the gates' gradients that they save outweigh the weights' gradients that they hold.
 bool halving_pays(const Problem& problem, Pass pass, const Config& config) {
+  // Up to 128 units, cuDNN has another kernel, which takes twice the memory.
   constexpr int kLeastUnits = 129;
   constexpr int64_t kLeastBytes = 4 << 20;
   const int64_t saved = problem.rows() / 2 * problem.padded_gates() * size_of(problem.dtype);

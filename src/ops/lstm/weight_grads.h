@@ -16,7 +16,7 @@ namespace hotlayers::lstm_detail {
 /// Finds the wide gradients of one layer's weights at a time, and gives them to the caller's.
 ///
 /// If they are large, it takes them in *pieces*: some rows of one direction's matrix, which go to
-/// the caller before the next are found.
+/// the caller before the next are found. That needs all the steps in one window.
 class WeightGrads {
  public:
   /// Stands for zeros.
