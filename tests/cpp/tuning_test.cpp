@@ -236,6 +236,16 @@ TEST(Tuning, ChoosesTheStepperThatMeasuredFastest) {
   EXPECT_EQ(stepper(Pass::kBackward, 4096, 2048), Stepper::kGemm);
 }
 
+TEST(Tuning, GivesCublasItsWholeWorkspaceIfThereIsRoomOrItNeedsItBadly) {
+  const auto is_whole = [](int batch, int units, DType dtype = DType::kFloat32) {
+    return takes_whole_workspace(lstm_problem(dtype, batch, units, 1));
+  };
+  EXPECT_TRUE(is_whole(1, 1536));
+  EXPECT_TRUE(is_whole(256, 512));
+  EXPECT_FALSE(is_whole(4, 1024));
+  EXPECT_FALSE(is_whole(256, 2048, DType::kFloat16));
+}
+
 TEST(Tuning, SplitsAWideFloat32WeightGradientIntoWholeWaves) {
   const auto splits = [](DType dtype, int64_t rows, int right_width) {
     return lstm_detail::Correlation{dtype, rows, 1, 4096, right_width}.splits();

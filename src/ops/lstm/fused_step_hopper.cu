@@ -77,9 +77,11 @@ class FusedStep {
       shared_.items[threadIdx.x] = step_.item_at(blockIdx.y, place, 0, step_.layer.padded_units());
       later_steps = shared_.items[threadIdx.x].later_steps;
     }
-    if (threadIdx.x < kStages) shared_.landed[threadIdx.x].init(1);
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
     const bool multiplies = __syncthreads_or(later_steps >= ahead);
+    if (threadIdx.x == 0) {
+      for (gpu::Barrier& landed : shared_.landed) landed.init(1);
+      cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+    }
     const bool is_live = __syncthreads_or(later_steps >= 0);
     gpu::await_earlier_kernels();
 

@@ -45,12 +45,8 @@ class StepProduct {
 
 std::span<std::byte> take_backward_workspace(Arena& arena, const Context& context,
                                              const Problem& problem) {
-  // With less than cuBLAS recommends, a deep float32 product can take twenty times as long.
-  constexpr int64_t kRecommended = 32 << 20;
-  if (context.device.is_cuda() && problem.dtype == DType::kFloat32 &&
-      spare_bytes(problem) >= kRecommended) {
-    return arena.take_span(kRecommended);
-  }
+  if (context.device.is_cuda() && takes_whole_workspace(problem))
+    return arena.take_span(kWholeWorkspace);
   return take_gemm_workspace(arena, context,
                              int64_t{problem.directions} * problem.batch * problem.padded_outputs(),
                              problem.padded_gates());

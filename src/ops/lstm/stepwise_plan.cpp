@@ -20,6 +20,16 @@ Tiling tiling_of(const Problem& problem, int units, int rows, int depth, int mos
 
 }  // namespace
 
+bool takes_whole_workspace(const Problem& problem) {
+  // From this depth on, a step can take twenty times as long without it, which outweighs memory.
+  constexpr int kDeep = 6144;
+  if (problem.dtype != DType::kFloat32) return false;
+  const int64_t weights =
+      int64_t{problem.directions} * problem.padded_gates() * problem.padded_outputs();
+  return problem.padded_gates() >= kDeep ||
+         spare_bytes(problem) - weights * size_of(problem.dtype) >= kWholeWorkspace;
+}
+
 CooperativePlan::CooperativePlan(const Problem& problem, Pass pass, int columns,
                                  const DeviceFacts& device)
     : columns(columns),

@@ -2,9 +2,13 @@
 
 #include "ops/lstm/plan.h"
 
-// The shapes of the two kernels that multiply a step themselves. See Stepper.
+// The shapes and the memory of each Stepper.
 
 namespace hotlayers::lstm_detail {
+
+/// What cuBLAS recommends. With less, it cannot split the deep float32 product of a backward step.
+inline constexpr int64_t kWholeWorkspace = 32 << 20;
+bool takes_whole_workspace(const Problem& problem);
 
 /// A cooperative block has a thread for the length of each sequence.
 inline constexpr int kMostCooperativeSequences = kProductThreads;

@@ -25,7 +25,9 @@ double estimate_gemms(const Problem& problem, Pass pass, int sequences, const Ta
   const double bytes = weights * size_of(problem.dtype);
   const bool exact = target.is_exact(problem.dtype);
   const bool backward = pass == Pass::kBackward;
-  const double latency = 7900 + (backward ? 2600 : 0) + (exact ? 5900 : 0);
+  double latency = 7900 + (backward ? 2600 : 0) + (exact ? 5900 : 0);
+  if (exact && backward && !takes_whole_workspace(problem))
+    latency += 11.0 * problem.padded_gates() / products;
   // A cell's gates and output pass through device memory, so a wider type takes longer.
   const double cell_bytes =
       1.0 * sequences * problem.directions * problem.units * size_of(problem.dtype);
