@@ -119,14 +119,4 @@ __device__ __forceinline__ void pin_registers(uint4& a) {
   asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory");
 }
 
-/// The warpgroups of a block trade registers, which the launch dealt equally.
-template <int kRegisters, int kBlockThreads>
-__device__ void set_registers() {
-  if constexpr (kRegisters * kBlockThreads > 65536) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
-  } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
-  }
-}
-
 }  // namespace hotlayers::gpu

@@ -419,6 +419,12 @@ TEST_P(Lstm, EveryPlanIsRightAtScale) {
   }
   check_every_plan({{8, 200}, 9, 9, random_}, DType::kBFloat16, false);
   check_every_plan({{8, 200}, 9, 9, random_}, DType::kFloat32, true);
+  // With 64 units a block, these have the most slices that a cluster's registers hold, and one on
+  // either side.
+  for (const int units : {280, 320, 340}) {
+    check_every_plan({{8, units}, 4, 9, random_, CellKind::kGru}, DType::kFloat16, false);
+    check_every_plan({{8, units / 2}, 4, 9, random_}, DType::kFloat32, true);
+  }
 }
 
 TEST_P(Lstm, EveryStepperIsRight) {

@@ -348,6 +348,21 @@ TEST(Tuning, KeepsANarrowLayersCellsInTheWarpsOfItsProducts) {
   EXPECT_FALSE(is_in_warps(DType::kFloat16, 64, false, Pass::kBackward));
 }
 
+TEST(Tuning, TradesRegistersOnlyInAClusterThatWouldSpill) {
+  using namespace lstm_detail;
+  const auto plan = [](Scope scope, DType dtype, int units, bool allow_tf32 = true) {
+    return Plan(lstm_problem(dtype, 8, units, 1), Pass::kForward, {scope, 64, 8, 1},
+                {kH100, allow_tf32});
+  };
+  EXPECT_FALSE(plan(Scope::kCluster, DType::kFloat16, 256).trades_registers);
+  EXPECT_TRUE(plan(Scope::kCluster, DType::kFloat16, 257).trades_registers);
+  EXPECT_EQ(plan(Scope::kCluster, DType::kFloat16, 320).spilled_slices, 0);
+  EXPECT_EQ(plan(Scope::kCluster, DType::kFloat16, 384).spilled_slices, 3);
+  EXPECT_EQ(plan(Scope::kGrid, DType::kFloat16, 384).spilled_slices, 5);
+  EXPECT_TRUE(plan(Scope::kCluster, DType::kFloat32, 192).trades_registers);
+  EXPECT_FALSE(plan(Scope::kCluster, DType::kFloat32, 192, false).trades_registers);
+}
+
 TEST(Tuning, OverlapsLayersThatRunOneWayAndLeaveRoom) {
   using namespace lstm_detail;
   const auto overlap = [](Pass pass, int steps, int batch, int directions, bool reverse = false) {

@@ -8,6 +8,7 @@
 #include "gpu/gather_gemm/int8_epilogue.cuh"
 #include "gpu/gather_gemm/layouts.cuh"
 #include "gpu/gather_gemm/shape.cuh"
+#include "gpu/registers.cuh"
 
 namespace hotlayers::gpu {
 

@@ -4,6 +4,7 @@
 // one moves it twice, because the convolution's output gradient never leaves the chip.
 
 #include "core/batch_norm_formulas.h"
+#include "gpu/registers.cuh"
 #include "gpu/weight_grad/panel_product.cuh"
 #include "ops/conv2d/pipeline.cuh"
 

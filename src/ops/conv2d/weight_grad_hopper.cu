@@ -1,5 +1,6 @@
 // The weight gradient on sm_90a.
 
+#include "gpu/registers.cuh"
 #include "gpu/weight_grad/panel_product.cuh"
 #include "ops/conv2d/pipeline.cuh"
 

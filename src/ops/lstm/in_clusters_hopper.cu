@@ -65,7 +65,9 @@ class ClusterExchange {
 }  // namespace
 
 void recur_in_clusters(const Context& context, const Wave& wave, const Plan& plan) {
-  launch_teams<ClusterExchange>(context, wave, plan, plan.teams, {}, {.cluster = plan.blocks});
+  const auto launch =
+      plan.trades_registers ? launch_teams<ClusterExchange, true> : launch_teams<ClusterExchange>;
+  launch(context, wave, plan, plan.teams, {}, {.cluster = plan.blocks});
 }
 
 }  // namespace hotlayers::lstm_detail

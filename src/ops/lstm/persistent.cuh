@@ -3,6 +3,7 @@
 #include <hotlayers/context.h>
 
 #include "gpu/bit_cast.cuh"
+#include "gpu/registers.cuh"
 #include "ops/lstm/cells.cuh"
 #include "ops/lstm/product.cuh"
 
@@ -58,11 +59,13 @@ __device__ int count_products(const Share& share) {
 }
 
 /// One loop for each number of slices, so that a product has no branch in it.
-template <int kSlices = 1, class Math, CellKind kKind, Pass kPass, class Exchange>
-__device__ void run_product_warp(const Share& share, const Plan& plan,
-                                 Product<Math, kKind, kPass>& product, const Exchange& exchange) {
-  if constexpr (kSlices <= Product<Math, kKind, kPass>::kRegisterSlices) {
-    if (plan.slices > kSlices) return run_product_warp<kSlices + 1>(share, plan, product, exchange);
+template <Pass kPass, int kSlices, class Product, class Exchange>
+__device__ void run_product_warp(const Share& share, const Plan& plan, Product& product,
+                                 const Exchange& exchange) {
+  if constexpr (kSlices <= Product::kRegisterSlices) {
+    if (plan.slices > kSlices) {
+      return run_product_warp<kPass, kSlices + 1>(share, plan, product, exchange);
+    }
   }
 #pragma unroll 1
   for (Turn turn; turn.step < count_products<kPass>(share); turn = turn.next(plan)) {
@@ -162,24 +165,35 @@ __device__ void run_cell_warp(const Recurrence& layer, const Plan& plan, const S
   }
 }
 
-template <class Math, CellKind kKind, Pass kPass, class Exchange>
-__global__ void __launch_bounds__(kProductThreads + kMaxCellThreads, 1)
+inline constexpr int kMaxThreads = kProductThreads + kMaxCellThreads;
+
+/// Only whole warpgroups can trade registers. So with `kTrades` a block starts with the most cell
+/// warps, and those that the plan lacks end after the trade.
+template <class Math, CellKind kKind, Pass kPass, class Exchange, bool kTrades>
+__global__ void __launch_bounds__(kMaxThreads, 1)
     recur(const __grid_constant__ Wave wave, const __grid_constant__ Plan plan, Launch launch) {
   const Recurrence& layer = wave.layers[blockIdx.y];
   extern __shared__ __align__(16) std::byte memory[];
   std::byte* shared = gpu::held_in_register(memory);
 
   // The padding of the vectors meets zero weights, so it only has to be finite.
-  for (int at = plan.vectors_at + threadIdx.x * 16; at < plan.sums_at; at += plan.threads * 16) {
+  for (int at = plan.vectors_at + threadIdx.x * 16; at < plan.sums_at; at += blockDim.x * 16) {
     *reinterpret_cast<uint4*>(shared + at) = {};
   }
   const Exchange exchange(plan, launch, shared);
   const Share share = Share::of(layer, plan, launch);
 
   if (gpu::warp_index() < kProductWarps) {
-    Product<Math, kKind, kPass> product(layer, plan, share, shared);
-    run_product_warp(share, plan, product, exchange);
-  } else if (plan.width == 1) {
+    if constexpr (kTrades) gpu::set_registers<200, kMaxThreads>();
+    using Mine = Product<Math, kKind, kPass, kTrades>;
+    Mine product(layer, plan, share, shared);
+    return run_product_warp<kPass, Mine::kLeastSlices>(share, plan, product, exchange);
+  }
+  if constexpr (kTrades) {
+    gpu::set_registers<104, kMaxThreads>();
+    if (threadIdx.x >= plan.threads) return;
+  }
+  if (plan.width == 1) {
     run_cell_warp<Math, kKind, kPass, 1>(layer, plan, share, exchange, shared);
   } else if (plan.width == 2) {
     run_cell_warp<Math, kKind, kPass, 2>(layer, plan, share, exchange, shared);
@@ -188,25 +202,26 @@ __global__ void __launch_bounds__(kProductThreads + kMaxCellThreads, 1)
   }
 }
 
-template <class Math, CellKind kKind, class Exchange>
+template <class Math, CellKind kKind, class Exchange, bool kTrades>
 auto kernel_of(Pass pass) {
-  return pass == Pass::kForward ? recur<Math, kKind, Pass::kForward, Exchange>
-                                : recur<Math, kKind, Pass::kBackward, Exchange>;
+  return pass == Pass::kForward ? recur<Math, kKind, Pass::kForward, Exchange, kTrades>
+                                : recur<Math, kKind, Pass::kBackward, Exchange, kTrades>;
 }
 
 /// `shape` may ask for clusters, or for a cooperative launch.
-template <class Exchange>
+template <class Exchange, bool kTrades = false>
 void launch_teams(const Context& context, const Wave& wave, const Plan& plan, int teams,
                   const Launch& launch, gpu::LaunchShape shape = {}) {
   const Recurrence& layer = wave.layers[0];
   shape.grid = dim3(teams * plan.blocks, wave.size);
-  shape.block = plan.threads;
+  shape.block = kTrades ? kMaxThreads : plan.threads;
   shape.shared_bytes = plan.shared_bytes;
   shape.stream = context.stream;
   gpu::dispatch_math(layer.dtype, context.allow_tf32, [&]<class Math>(Math) {
-    if constexpr (!std::is_same_v<Math, gpu::Float64Math>) {
-      gpu::launch(layer.is_gru ? kernel_of<Math, CellKind::kGru, Exchange>(plan.pass)
-                               : kernel_of<Math, CellKind::kLstm, Exchange>(plan.pass),
+    if constexpr (!std::is_same_v<Math, gpu::Float64Math> &&
+                  !(kTrades && std::is_same_v<Math, gpu::Float32Math>)) {
+      gpu::launch(layer.is_gru ? kernel_of<Math, CellKind::kGru, Exchange, kTrades>(plan.pass)
+                               : kernel_of<Math, CellKind::kLstm, Exchange, kTrades>(plan.pass),
                   shape, wave, plan, launch);
     }
   });

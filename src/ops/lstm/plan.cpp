@@ -56,7 +56,9 @@ Plan::Plan(const Problem& problem, Pass pass, const Config& config, const Target
   // A message of several packets is spread over all of its block's part of the vector.
   const int depth = width * unit_bytes > 16 ? blocks * units : problem.units;
   slices = ceil_div(depth, parts * slice_units);
-  const int held = register_slices(target.is_exact(problem.dtype));
+  const bool exact = target.is_exact(problem.dtype);
+  trades_registers = scope == Scope::kCluster && !exact && slices > register_slices(exact);
+  const int held = register_slices(exact) + (trades_registers ? kTradedSlices : 0);
   spilled_slices = slices > held ? slices - held + 1 : 0;
   vector_bytes = blocks * units * unit_bytes;
 

@@ -74,6 +74,8 @@ inline constexpr int kSequenceEntries = kMaxCellThreads / (kWarpUnits / kMaxWidt
 /// A warp multiplies a *slice* at a time: four products, whose weights take 16 registers. With more
 /// than this many, the last of them and the rest are *spilled* to shared memory.
 constexpr int register_slices(bool exact) { return exact ? 6 : 8; }
+/// The further slices that a warp holds in registers that the cell warps have given up.
+inline constexpr int kTradedSlices = 2;
 
 /// The most slices of a layer whose cells are in the warps of one block. A cluster takes twice
 /// that.
@@ -93,6 +95,9 @@ struct Plan : Config {
   int teams, resident_teams;
   /// A block's product warps split the depth into `parts`, each of `slices`.
   int parts, slices, spilled_slices;
+  /// Whether the cell warps give registers to the product warps. That needs sm_90, which a cluster
+  /// implies. It slows the cells, and gained nothing in exact float32.
+  bool trades_registers;
   /// The neighbouring units that a thread of a cell warp updates.
   int width;
   int threads;

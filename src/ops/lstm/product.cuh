@@ -42,7 +42,7 @@ __device__ int sum_at(const Plan& plan, int part, int column, int row) {
 /// A warp's share of the recurrent product: it keeps 16 units' weights for one part of the depth.
 /// In the forward pass a slice's four products are the four gates; in the backward pass they follow
 /// each other along a depth that is four times as long.
-template <class Math, CellKind kKind, Pass kPass>
+template <class Math, CellKind kKind, Pass kPass, bool kTrades>
 class Product {
   static constexpr bool kForward = kPass == Pass::kForward;
   /// The product whose weights are all zero, if there is one.
@@ -57,7 +57,10 @@ class Product {
   using Sums = float[kReuse][4];
 
  public:
-  static constexpr int kRegisterSlices = register_slices(std::is_same_v<Math, gpu::Float32Math>);
+  static constexpr int kRegisterSlices =
+      register_slices(std::is_same_v<Math, gpu::Float32Math>) + (kTrades ? kTradedSlices : 0);
+  /// No plan of this kernel has fewer.
+  static constexpr int kLeastSlices = kTrades ? kRegisterSlices - kTradedSlices + 1 : 1;
 
   __device__ Product(const Recurrence& layer, const Plan& plan, const Share& share,
                      std::byte* shared)

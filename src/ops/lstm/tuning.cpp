@@ -69,7 +69,7 @@ double estimate_step(const Problem& problem, Pass pass, const Plan& plan, const 
   if (plan.in_warps) return estimate_step_in_warps(problem, plan, target);
   const double bytes = 1.0 * plan.columns * plan.vector_bytes;
   double product = 310 + plan.slices * (target.is_exact(problem.dtype) ? 120 : 21);
-  product += plan.spilled_slices * 60;
+  product += plan.spilled_slices * 60 + (plan.trades_registers ? 45 : 0);
   product += plan.columns * (pass == Pass::kForward ? 18 : 9.4 * plan.slices);
   double busiest = 370 + 15 * plan.width;
   double travel = 0;
