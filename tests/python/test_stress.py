@@ -156,6 +156,7 @@ def test_a_thousand_steps_of_changing_sizes_leave_nothing_behind(device):
 @contextlib.contextmanager
 def spare_gpu_memory(spare):
     """Limits this process alone, since others may share the card."""
+    gc.collect()  # A large tensor that was freed later would be refilled 512 bytes at a time.
     torch.cuda.empty_cache()
     reserved, total, ballast = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()[1], []
     try:
