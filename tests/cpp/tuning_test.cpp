@@ -238,7 +238,9 @@ TEST(Tuning, ChoosesTheStepperThatMeasuredFastest) {
 
 TEST(Tuning, GivesCublasItsWholeWorkspaceIfThereIsRoomOrItNeedsItBadly) {
   const auto is_whole = [](int batch, int units, DType dtype = DType::kFloat32) {
-    return takes_whole_workspace(lstm_problem(dtype, batch, units, 1));
+    lstm_detail::Problem problem = lstm_problem(dtype, batch, units, 1);
+    problem.inputs = 40;  // Wide input weights would make the room.
+    return takes_whole_workspace(problem);
   };
   EXPECT_TRUE(is_whole(1, 1536));
   EXPECT_TRUE(is_whole(256, 512));
