@@ -22,6 +22,7 @@ from accelerate_oracle import (
 )
 from comparison import with_gradients
 from conv_oracle import assert_all_close, random_images
+from processes import in_processes
 from torch import nn
 from torch.autograd import forward_ad
 from torch.jit._script import script
@@ -296,19 +297,15 @@ def test_torchvisions_resnet(device):
     assert unfused_norms_in(model, x) == 0
 
 
-def train_in_step(rank, folder, model, x):
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+def train_in_step(rank, model, x):
     wrapped = nn.parallel.DistributedDataParallel(accelerate(copy.deepcopy(model)))
     wrapped(x[rank]).square().sum().backward()
-    torch.save([each.grad for each in wrapped.parameters()], f"{folder}/{rank}")
-    torch.distributed.destroy_process_group()
+    return [each.grad for each in wrapped.parameters()]
 
 
-def test_distributed_data_parallel(tmp_path):
+def test_distributed_data_parallel():
     model = nn.Sequential(Block(), nn.LayerNorm(6)).double()
     x = torch.randn(2, 3, 8, 5, 6, dtype=torch.float64)
-    torch.multiprocessing.spawn(train_in_step, (tmp_path, model, x), 2)
+    _, second = in_processes(train_in_step, model, x)
     loss = sum(model(share).square().sum() for share in x) / 2
-    assert_all_close(
-        torch.load(tmp_path / "1"), torch.autograd.grad(loss, [*model.parameters()]), 1e-10
-    )
+    assert_all_close(second, torch.autograd.grad(loss, [*model.parameters()]), 1e-10)

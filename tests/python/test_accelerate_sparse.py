@@ -6,6 +6,7 @@ import pytest
 import torch
 from comparison import as_if_trained, penalty_gradients, with_gradients
 from conv_oracle import assert_all_close
+from processes import in_processes
 from sparse_models import NETWORKS, BasicBlock, counted_calls, scan
 from torch import nn
 
@@ -76,15 +77,13 @@ def test_no_rows_reach_the_same_norms(device):
         assert (ours.grad is None) == (theirs.grad is None)
 
 
-def train_a_share(rank, folder, block, scans):
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+def train_a_share(rank, block, scans):
     block = accelerate(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(block)))
     output = block(scans[rank]).features
     gradients = torch.autograd.grad(output.square().sum(), [*block.parameters()])
     for each in gradients:
         torch.distributed.all_reduce(each)
-    torch.save([*gradients, *block.buffers()], f"{folder}/{rank}")
-    torch.distributed.destroy_process_group()
+    return [*gradients, *block.buffers()]
 
 
 class Shortcut(nn.Module):
@@ -97,13 +96,13 @@ class Shortcut(nn.Module):
 
 
 @pytest.mark.parametrize("has_empty_share", [False, True])
-def test_two_processes_equal_one(tmp_path, has_empty_share):
+def test_two_processes_equal_one(has_empty_share):
     block, x = as_if_trained(Shortcut()).double(), scan(900, 8, "cpu")
     is_first = x.indices[:, 0] < (0 if has_empty_share else 1)
     scans = [x.select_by_index(is_first), x.select_by_index(~is_first)]
-    torch.multiprocessing.spawn(train_a_share, (tmp_path, block, scans), 2)
+    first, _ = in_processes(train_a_share, block, scans)
     gradients = torch.autograd.grad(block(x).features.square().sum(), [*block.parameters()])
-    assert_all_close(torch.load(tmp_path / "0"), [*gradients, *block.buffers()], 1e-10)
+    assert_all_close(first, [*gradients, *block.buffers()], 1e-10)
 
 
 def add_if_alike(pair):

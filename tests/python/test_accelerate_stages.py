@@ -6,6 +6,7 @@ import pytest
 import torch
 from comparison import as_if_trained, with_gradients
 from conv_oracle import assert_all_close
+from processes import in_processes
 from sparse_models import NETWORKS, Asserting, Toolbox, as_batch, counted_calls, scan
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -270,18 +271,16 @@ def test_a_bad_coordinate_names_its_row_on_any_call(device):
         model(as_batch(scan(90, 4, device)))
 
 
-def train_with_ddp(rank, folder, model, scans):
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+def train_with_ddp(rank, model, scans):
     parallel = nn.parallel.DistributedDataParallel(accelerate(copy.deepcopy(model)))
     parallel(as_batch(scans[rank])).square().sum().backward()
-    torch.save([each.grad for each in parallel.parameters()], f"{folder}/{rank}")
-    torch.distributed.destroy_process_group()
+    return [each.grad for each in parallel.parameters()]
 
 
-def test_ddp_averages_the_gradients(tmp_path):
+def test_ddp_averages_the_gradients():
     model = as_if_trained(Toolbox()).double()
     scans = [scan(rows, 4, "cpu", spread=3) for rows in (60, 40)]
-    torch.multiprocessing.spawn(train_with_ddp, (tmp_path, model, scans), 2)
+    first, _ = in_processes(train_with_ddp, model, scans)
     for x in scans:
         (model(as_batch(x)).square().sum() / 2).backward()
-    assert_all_close(torch.load(tmp_path / "0"), [each.grad for each in model.parameters()], 1e-9)
+    assert_all_close(first, [each.grad for each in model.parameters()], 1e-9)

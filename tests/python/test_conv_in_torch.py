@@ -15,6 +15,7 @@ from conv_oracle import (
     random_images,
     twin,
 )
+from processes import in_processes
 from torch import distributed, nn
 
 from hotlayers._ops.native import flags
@@ -225,8 +226,7 @@ def first_and_second(block, x, output, mix):
     return [each.contiguous() for each in (first[0], second[0], *first[1:], *second[1:])]
 
 
-def train_a_share(rank, folder, block, x, mix, first_share):
-    distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+def train_a_share(rank, block, x, mix, first_share):
     block = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(block))
     share = slice(first_share) if rank == 0 else slice(first_share, None)
     own = x[share].requires_grad_()
@@ -234,21 +234,17 @@ def train_a_share(rank, folder, block, x, mix, first_share):
     input_grad, input_penalty, *gradients = first_and_second(block, own, output, mix[share])
     for each in gradients:
         distributed.all_reduce(each)
-    torch.save(
-        [output, input_grad, input_penalty, *gradients, *block.buffers()], f"{folder}/{rank}"
-    )
-    distributed.destroy_process_group()
+    return [output, input_grad, input_penalty, *gradients, *block.buffers()]
 
 
 @pytest.mark.parametrize(
     ("place", "first_share"),
     [("cpu", 2), ("cpu", 0), pytest.param("cuda", 2, marks=pytest.mark.gpu)],
 )
-def test_two_processes_equal_one(tmp_path, place, first_share):
+def test_two_processes_equal_one(place, first_share):
     block = make_block().to(place, torch.float64)
     x, mix = torch.randn(2, 5, 8, 4, 4, device=place, dtype=torch.float64)
-    torch.multiprocessing.spawn(train_a_share, (tmp_path, block, x, mix, first_share), 2)
-    first, second = (torch.load(tmp_path / str(rank)) for rank in range(2))
+    first, second = in_processes(train_a_share, block, x, mix, first_share)
 
     x = x.clone().requires_grad_()
     output = in_torch(block.units[1], in_torch(block.units[0], x), x)

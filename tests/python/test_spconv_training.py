@@ -1,16 +1,13 @@
 import runpy
 import sys
-from datetime import timedelta
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
+from processes import PROCESSES, in_processes
 from sparse_oracle import assert_close, random_input
 from torch import nn
 
 from hotlayers import spconv
-
-PROCESSES = 2
 
 
 def make_network():
@@ -38,23 +35,17 @@ def train(network, samples):
         optimizer.step()
 
 
-def train_one_share(rank, folder):
-    dist.init_process_group(
-        "gloo", (folder / "rendezvous").as_uri(), timedelta(seconds=60), PROCESSES, rank
-    )
+def train_one_share(rank):
     network = make_network()
     train(nn.parallel.DistributedDataParallel(network), [rank])
-    torch.save(network.state_dict(), folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    return network.state_dict()
 
 
-def test_two_processes_equal_one(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(train_one_share, (tmp_path,), PROCESSES)
+def test_two_processes_equal_one():
     network = make_network()
     train(network, range(PROCESSES))
-    for rank in range(PROCESSES):
-        for name, weight in torch.load(tmp_path / f"{rank}.pt").items():
+    for weights in in_processes(train_one_share):
+        for name, weight in weights.items():
             assert_close(weight, network.get_parameter(name))
             assert not torch.equal(weight, make_network().get_parameter(name))
 
