@@ -109,6 +109,7 @@ struct LstmBackwardArgs {
 };
 
 HOTLAYERS_API void lstm_backward(const Context& context, const LstmBackwardArgs& args);
+/// Unlike the forward pass's, this size may not serve a smaller call.
 HOTLAYERS_API size_t lstm_backward_workspace(const Context& context, const LstmBackwardArgs& args);
 
 }  // namespace hotlayers

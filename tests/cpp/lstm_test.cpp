@@ -76,8 +76,8 @@ class Lstm : public OnBackends {
       for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
         for (Config config : candidates(problem, pass, target)) {
           config.gathers = gathers && config.overlap == 1;
-          const bool may_halve = problem.directions == 1 && problem.layers == 1 && !gathers;
-          if (config.overlap > 1 || may_halve) config.window = each.steps / 3 + 1;
+          const bool takes_windows = problem.directions == 1 && !gathers;
+          if (config.overlap > 1 || takes_windows) config.window = each.steps / 3 + 1;
           SCOPED_TRACE(
               concat(dtype, pass == Pass::kForward ? ", forward, " : ", backward, ", config));
           LstmChoices choices{Config{}, Config{}, allow_tf32};
@@ -339,14 +339,22 @@ TEST_P(Lstm, LayersThatOverlapGiveWhatTheyDoInTurn) {
 }
 
 TEST_P(Lstm, ABackwardPassInWindowsGivesWhatAWholeOneDoes) {
-  for (int trial = 0; trial < 24; ++trial) {
-    const LstmConfig config{
-        5, 12, 1, trial % 2 == 0 ? kForward : kReverse, true, trial % 3 == 0 ? 7 : 0};
-    const LstmCase each(config, 7, 5, random_, trial % 3 == 1 ? CellKind::kGru : CellKind::kLstm);
-    const Config halved{.folds = config.projection_size > 0 && trial >= 12, .window = 4};
-    SCOPED_TRACE(concat("trial ", trial));
-    expect_close(run(each, DType::kFloat64, {Config{}, halved}), exact(each),
-                 tolerance(DType::kFloat64));
+  for (int trial = 0; trial < 120; ++trial) {
+    const LstmConfig config{5,
+                            12,
+                            1 + trial / 24 % 3,
+                            trial % 2 == 0 ? kForward : kReverse,
+                            true,
+                            trial % 3 == 0 ? 7 : 0};
+    LstmCase each(config, 7, 5, random_, trial % 3 == 1 ? CellKind::kGru : CellKind::kLstm);
+    each.dropout = trial % 11 < 4 ? 0.25 : 0;
+    if (trial % 5 == 0) each = each.packed();
+    each.skips_padding = trial % 5 == 1;
+    const Config cut{.folds = config.projection_size > 0 && trial % 24 >= 12,
+                     .window = 1 + trial % 7};
+    SCOPED_TRACE(concat("trial ", trial, ": ", cut));
+    expect_close(run(each, DType::kFloat64, {Config{}, cut}),
+                 run(each, DType::kFloat64, {Config{}, Config{}}), tolerance(DType::kFloat64));
   }
 }
 

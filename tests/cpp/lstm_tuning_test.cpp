@@ -1,7 +1,7 @@
 #include "cards.h"
 #include "harness.h"
+#include "lstm_problems.h"
 #include "ops/lstm/correlation.h"
-#include "ops/lstm/passes.h"
 #include "ops/lstm/step_tuning.h"
 #include "ops/lstm/stepwise_plan.h"
 #include "ops/lstm/tuning.h"
@@ -11,21 +11,6 @@ namespace hotlayers::testing {
 namespace {
 
 using namespace lstm_detail;
-
-/// From 1 to 2^bits, and as often of any one magnitude as of another.
-int draw_size(std::mt19937& random, int bits) {
-  return static_cast<int>(random() % (2U << random() % bits)) + 1;
-}
-
-Problem lstm_problem(DType dtype, int batch, int units, int directions) {
-  return {.dtype = dtype,
-          .steps = 250,
-          .batch = batch,
-          .directions = directions,
-          .inputs = units,
-          .units = units,
-          .outputs = units};
-}
 
 TEST(Tuning, ChoosesAnLstmPlanThatFitsTheCard) {
   std::mt19937 random(3);
@@ -221,71 +206,6 @@ TEST(Tuning, OverlapsLayersThatRunOneWayAndLeaveRoom) {
   EXPECT_EQ(overlap(Pass::kForward, 1000, 1, 1, true), 2);
   EXPECT_EQ(overlap(Pass::kBackward, 1000, 1, 1), 2);
   EXPECT_EQ(overlap(Pass::kBackward, 50, 1, 1), 1);
-}
-
-TEST(Tuning, ABackwardPassThatOverlapsTakesHardlyMoreMemory) {
-  std::mt19937 random(5);
-  const auto draw = [&](int bits) { return int64_t{7} + draw_size(random, bits); };
-  int overlapped = 0;
-  for (int trial = 0; trial < 2000; ++trial) {
-    const LstmConfig config{draw(10),      draw(10),
-                            2 + trial % 4, LstmConfig::Direction::kForward,
-                            true,          trial % 3 == 0 ? draw(8) : 0};
-    const DType dtype = kFloatTypes.at(trial % 7 % 3);
-    const int64_t steps = 100 + draw(12);
-    const int64_t batch = draw(7) - 7;
-    const auto view = [&](int64_t width) {
-      return TensorView(nullptr, dtype, Device::cpu(), {steps, batch, width});
-    };
-    const TensorView weights = view(0);
-    LstmBackwardArgs args{
-        {config, view(config.input_size)},
-        view(config.projection_size > 0 ? config.projection_size : config.hidden_size),
-        view(lstm_reserve_width(config))};
-    args.weight_grads = {&weights, 1};
-    const Context context{.device = Device::cpu()};
-    const auto problem =
-        Problem::of(Check("test", context).as_query(), args.inputs, CellKind::kLstm);
-    const Config chosen = choose_config(problem, Pass::kBackward, {kH100, true});
-    overlapped += chosen.overlap > 1 ? 1 : 0;
-    EXPECT_LE(workspace(context, args, CellKind::kLstm, chosen),
-              workspace(context, args, CellKind::kLstm, Config{.folds = chosen.folds}) + (3 << 20))
-        << "trial " << trial << ": " << chosen;
-  }
-  EXPECT_GT(overlapped, 200);
-}
-
-TEST(Tuning, ABackwardPassHoldsNoMoreThanACopyOfItsWeights) {
-  for (int trial = 0; trial < 72; ++trial) {
-    const int64_t units = std::array{700, 1024, 2048}.at(trial % 3);
-    const LstmConfig config{
-        std::array<int64_t, 3>{40, units, 2 * units}.at(trial / 3 % 3), units, 1 + trial / 9 % 2,
-        trial / 18 % 2 == 0 ? LstmConfig::Direction::kForward : LstmConfig::Direction::kBoth};
-    const DType dtype = trial < 36 ? DType::kFloat16 : DType::kFloat32;
-    const auto view = [&](int64_t width) {
-      return TensorView(nullptr, dtype, Device::cpu(), {4, 1, width});
-    };
-    const TensorView weights = view(0);
-    LstmBackwardArgs args{{config, view(config.input_size)},
-                          view(units * (1 + trial / 18 % 2)),
-                          view(lstm_reserve_width(config))};
-    args.weight_grads = {&weights, 1};
-    EXPECT_LE(lstm_backward_workspace({.device = Device::cpu()}, args),
-              lstm_weights_size(config) * size_of(dtype) + (6 << 20))
-        << "trial " << trial;
-  }
-}
-
-TEST(Tuning, HalvesTheBackwardPassOfOneWideLayerWithANarrowInput) {
-  const auto window = [](int inputs, int directions = 1, Pass pass = Pass::kBackward) {
-    Problem problem = lstm_problem(DType::kFloat16, 64, 384, directions);
-    problem.inputs = inputs;
-    return choose_config(problem, pass, {kH100}).window;
-  };
-  EXPECT_EQ(window(40), 125);
-  EXPECT_EQ(window(384), 0);
-  EXPECT_EQ(window(40, 2), 0);
-  EXPECT_EQ(window(40, 1, Pass::kForward), 0);
 }
 
 TEST(Tuning, BlocksThatWaitForEachOtherFitAPartOfTheCard) {

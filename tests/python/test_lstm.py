@@ -86,7 +86,15 @@ def test_weight_gradients_that_are_found_in_pieces(device, dtype, kind, inputs, 
 @pytest.mark.parametrize("kind", [LSTM, GRU])
 @pytest.mark.parametrize(
     ("steps", "batch", "inputs", "hidden"),
-    [(32, 1, 1024, 1024), (64, 8, 512, 512), (4, 256, 1024, 1024), (500, 64, 40, 384)],
+    [
+        (32, 1, 1024, 1024),
+        (64, 8, 512, 512),
+        (4, 256, 1024, 1024),
+        (500, 64, 40, 384),
+        (8, 128, 40, 384),
+        (8, 32, 40, 512),
+        (500, 8, 256, 512),
+    ],
 )
 def test_training_peaks_no_higher_than_torch(kind, dtype, steps, batch, inputs, hidden):
     x = random_input(steps, batch, inputs, "cuda", dtype)

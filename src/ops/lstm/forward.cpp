@@ -61,7 +61,8 @@ class Forward {
 
   void run(std::span<const Weights> weights) const {
     Arena arena(loop_memory_);
-    const TimeLoop loop(arena, context_, problem_, Pass::kForward, forced_);
+    const TimeLoop loop(arena, context_, problem_, Pass::kForward,
+                        choose_loop(problem_, Pass::kForward, target_of(context_), forced_));
     const LstmInputs& inputs = args_.inputs;
     const RowProducts& products = loop.products();
     const Lengths lengths =

@@ -144,12 +144,6 @@ int64_t weights_size(const Problem& problem) {
   return size;
 }
 
-int64_t spare_bytes(const Problem& problem) {
-  constexpr int64_t kScratch = 4 << 20;
-  const int64_t cells = problem.rows() * problem.directions * problem.units;
-  return kScratch + (weights_size(problem) + cells / 2) * size_of(problem.dtype);
-}
-
 Problem Problem::of(const Check& check, const LstmConfig& config, CellKind cell) {
   const int units = check_size(check, "hidden_size", config.hidden_size, 1, kMaxSize);
   const int projected = check_size(check, "projection_size", config.projection_size, 0, kMaxSize);

@@ -146,10 +146,6 @@ class SortedBatch {
 /// The elements of all the weights.
 int64_t weights_size(const Problem& problem);
 
-/// What a backward pass may take beside its rows, and still peak no higher than torch. cuDNN has a
-/// copy of all the weights, some scratch memory, and a little more for each row.
-int64_t spare_bytes(const Problem& problem);
-
 /// One layer's part of the reserve.
 struct Reserved {
   /// [rows][D][units][4], before their activation.

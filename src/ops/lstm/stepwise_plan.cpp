@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/lstm/memory_budget.h"
+
 namespace hotlayers::lstm_detail {
 namespace {
 

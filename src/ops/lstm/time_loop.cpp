@@ -2,57 +2,20 @@
 
 #include <algorithm>
 #include <functional>
-#include <tuple>
-
-#include "core/tuning_cache.h"
 
 namespace hotlayers::lstm_detail {
-namespace {
-
-/// The CPU has none.
-std::optional<Target> target_of([[maybe_unused]] const Context& context) {
-  if constexpr (kHasCuda) {
-    if (context.device.is_cuda()) {
-      return Target{stream_facts(context), context.allow_tf32, context.portable};
-    }
-  }
-  return std::nullopt;
-}
-
-/// The rules weigh up to three hundred plans, and a call asks up to three times. A packed batch's
-/// choice depends on all its lengths, which seldom come again.
-Config cached_config(const Problem& problem, Pass pass, const Target& target) {
-  if (problem.is_packed) return choose_config(problem, pass, target);
-  const std::tuple key(problem.steps, problem.batch, problem.inputs, problem.units, problem.outputs,
-                       problem.layers, problem.directions, problem.dtype, problem.projects,
-                       problem.is_gru, problem.reverse_only, problem.has_device_lengths, pass,
-                       target.allow_tf32, target.portable, target.device.multiprocessors,
-                       target.device.resident_clusters, target.device.shared_bytes_per_block);
-  static TuningCache<std::decay_t<decltype(key)>, Config> cache;
-  const std::optional<Config> found = cache.find(key);
-  return found ? *found : cache.insert(key, choose_config(problem, pass, target));
-}
-
-Config config_of(const Context& context, const Problem& problem, Pass pass,
-                 const std::optional<Config>& forced) {
-  if (forced) return *forced;
-  const std::optional<Target> target = target_of(context);
-  return target ? cached_config(problem, pass, *target) : Config{};
-}
-
-}  // namespace
 
 TimeLoop::TimeLoop(Arena& arena, const Context& context, const Problem& whole, Pass pass,
-                   const std::optional<Config>& forced)
+                   const LoopChoice& choice)
     : pass_(pass),
-      config_(config_of(context, whole, pass, forced)),
+      config_(choice.config),
       window_(
           std::max(std::min(config_.window > 0 ? config_.window : whole.steps, whole.steps), 1)),
       products_(arena, context, whole, pass, config_.gathers),
       idle_memory_(arena) {
   if (config_.folds) folded_.emplace(arena, products_, whole, pass, config_.overlap);
   const Problem problem = config_.folds ? whole.without_projection() : whole;
-  const std::optional<Target> target = target_of(context);
+  const std::optional<Target>& target = choice.target;
   if (target && config_.scope != Scope::kStepwise) {
     ring_ = arena.take(persistent_.emplace(problem, pass, config_, *target).ring_bytes());
   } else {
@@ -65,7 +28,8 @@ size_t TimeLoop::most_forward_bytes(const Context& context, const Problem& probl
   const Config stepwise{.gathers = may_gather(problem)};
   Arena persistent;
   const RowProducts products(persistent, context, problem, Pass::kForward, stepwise.gathers);
-  if (const std::optional<Target> target = target_of(context)) {
+  const std::optional<Target> target = target_of(context);
+  if (target) {
     persistent.take(most_ring_bytes(problem, target->device));
     if (may_fold(problem)) {
       persistent.take_span(
@@ -73,7 +37,8 @@ size_t TimeLoop::most_forward_bytes(const Context& context, const Problem& probl
     }
   }
   return std::max(persistent.bytes_needed(),
-                  measure<TimeLoop>(context, problem, Pass::kForward, forced.value_or(stepwise)));
+                  measure<TimeLoop>(context, problem, Pass::kForward,
+                                    LoopChoice{forced.value_or(stepwise), target}));
 }
 
 void TimeLoop::run(const Context& context, const Wave& stack,

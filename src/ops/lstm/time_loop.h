@@ -7,19 +7,18 @@
 
 #include "core/workspace.h"
 #include "ops/lstm/folded_projection.h"
+#include "ops/lstm/loop_choice.h"
 #include "ops/lstm/recurrence.h"
 #include "ops/lstm/row_products.h"
 #include "ops/lstm/stepwise.h"
-#include "ops/lstm/tuning.h"
 
 namespace hotlayers::lstm_detail {
 
 /// Runs one pass's loops over time, by a persistent kernel or step by step.
 class TimeLoop {
  public:
-  /// Without a `forced` config, the shipped rules choose.
   TimeLoop(Arena& arena, const Context& context, const Problem& whole, Pass pass,
-           const std::optional<Config>& forced);
+           const LoopChoice& choice);
 
   /// Enough for the forward pass of this problem or a smaller one, by the `forced` config and by
   /// any that the rules could choose.

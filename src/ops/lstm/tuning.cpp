@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <limits>
 #include <optional>
 
 #include "ops/lstm/estimates.h"
@@ -165,20 +164,6 @@ bool gathering_pays(const Problem& problem, Pass pass, const Plan& plan, const T
              0.3 * estimate(problem, pass, plan, target);
 }
 
-/// cuDNN keeps least for one wide layer with a narrow input. There two windows bring our peak below
-/// its own, if the gates' gradients that they save outweigh the weights' gradients that they hold.
-bool halving_pays(const Problem& problem, Pass pass, const Config& config) {
-  // Up to 128 units, cuDNN has another kernel, which takes twice the memory.
-  constexpr int kLeastUnits = 129;
-  constexpr int64_t kLeastBytes = 4 << 20;
-  const int64_t saved = problem.rows() / 2 * problem.padded_gates() * size_of(problem.dtype);
-  const int64_t held = int64_t{problem.padded_gates()} * (problem.inputs + problem.outputs) * 4;
-  return pass == Pass::kBackward && problem.layers * problem.directions == 1 &&
-         !problem.is_packed && !config.gathers && problem.steps > 1 &&
-         problem.units >= kLeastUnits && 2 * problem.inputs < problem.units &&
-         saved >= std::max(2 * held, kLeastBytes);
-}
-
 /// Each lane has one cell, or two.
 std::vector<Config> configs_in_warps(const Problem& problem, Pass pass, const Target& target) {
   std::vector<Config> configs;
@@ -237,6 +222,42 @@ void add_plans(const Problem& problem, Pass pass, const Target& target, int over
   }
 }
 
+struct Timed {
+  Config config;
+  /// The nanoseconds for each layer.
+  double time;
+};
+
+std::vector<Timed> time_candidates(const Problem& problem, Pass pass, const Target& target) {
+  std::vector<Timed> all;
+  for (Config config : candidate_steppers(problem, pass, target)) {
+    config.gathers = can_gather(problem);
+    all.push_back({config, estimate_stepwise(problem, pass, config, target)});
+  }
+  const double folding = problem.projects ? estimate_folding(problem, pass, target) : 0;
+  for (const Plan& plan : candidate_plans(problem, pass, target)) {
+    all.push_back(
+        {static_cast<const Config&>(plan), estimate(problem, pass, plan, target) + folding});
+  }
+  return all;
+}
+
+/// Layers that run one way may go back in windows, and then hold the gates' gradients of one alone.
+void add_windows(const Problem& problem, std::vector<Timed>& all) {
+  constexpr int kMostWindows = 16;
+  if (problem.directions > 1) return;
+  const WaveCost cost(problem, Pass::kBackward, 1);
+  for (const Timed& whole : std::vector(all)) {
+    if (whole.config.gathers || whole.config.overlap > 1) continue;
+    for (int windows = 2; windows <= std::min(problem.steps, kMostWindows); windows *= 2) {
+      Timed cut{whole.config,
+                std::max(whole.time + (windows - 1) * cost.device, (windows - 1) * cost.host)};
+      cut.config.window = ceil_div(problem.steps, windows);
+      all.push_back(cut);
+    }
+  }
+}
+
 }  // namespace
 
 bool may_fold(const Problem& problem) {
@@ -263,25 +284,20 @@ std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Targe
   return plans;
 }
 
-Config choose_config(const Problem& problem, Pass pass, const Target& target) {
-  Config best;
-  double least = std::numeric_limits<double>::infinity();
-  for (Config config : candidate_steppers(problem, pass, target)) {
-    config.gathers = can_gather(problem);
-    const double time = estimate_stepwise(problem, pass, config, target);
-    if (time >= least) continue;
-    least = time;
-    best = config;
-  }
-  if (problem.projects) least -= estimate_folding(problem, pass, target);
-  for (const Plan& plan : candidate_plans(problem, pass, target)) {
-    const double time = estimate(problem, pass, plan, target);
-    if (time >= least) continue;
-    least = time;
-    best = static_cast<const Config&>(plan);
-  }
-  if (halving_pays(problem, pass, best)) best.window = ceil_div(problem.steps, 2);
-  return best;
+Config choose_config(const Problem& problem, Pass pass, const Target& target, const Fits& fits) {
+  std::vector<Timed> all = time_candidates(problem, pass, target);
+  const Timed fastest = std::ranges::min(all, {}, &Timed::time);
+  // Gathering saves time that no estimate counts, and cuDNN has nothing like it.
+  if (!fits || fastest.config.gathers || fits(fastest.config)) return fastest.config;
+
+  // Speed comes first. But the host takes far longer than this over any training step.
+  constexpr double kUnnoticed = 50000, kMostSlowdown = 1.25;
+  const double longest = kMostSlowdown * fastest.time + kUnnoticed;
+  add_windows(problem, all);
+  std::erase_if(all, [&](const Timed& each) { return each.time > longest; });
+  std::ranges::stable_sort(all, {}, &Timed::time);
+  const auto found = std::ranges::find_if(all, fits, &Timed::config);
+  return found == all.end() ? fastest.config : found->config;
 }
 
 }  // namespace hotlayers::lstm_detail

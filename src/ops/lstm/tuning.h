@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "ops/lstm/plan.h"
@@ -17,7 +18,12 @@ bool may_gather(const Problem& problem);
 /// overlap that can run the problem, the fewest columns that do not add a wave of teams.
 std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Target& target);
 
-/// The shipped rules: the plan or the stepper with the least estimated time.
-Config choose_config(const Problem& problem, Pass pass, const Target& target);
+/// Whether a config's memory is within a budget.
+using Fits = std::function<bool(const Config&)>;
+
+/// The shipped rules: the plan or the stepper with the least estimated time. One that `fits` is
+/// preferred, unless it is much slower.
+Config choose_config(const Problem& problem, Pass pass, const Target& target,
+                     const Fits& fits = nullptr);
 
 }  // namespace hotlayers::lstm_detail

@@ -1,0 +1,76 @@
+#include "ops/lstm/backward_buffers.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ops/lstm/memory_budget.h"
+#include "ops/lstm/previous_outputs.h"
+
+namespace hotlayers::lstm_detail {
+namespace {
+
+/// Whether each layer is done with its loop before it finds any other gradient.
+bool runs_alone(const Problem& problem, const TimeLoop& loop) {
+  return loop.config().overlap == 1 && loop.window() >= problem.steps;
+}
+
+bool lacks_room_for_weights(const Problem& problem) {
+  return static_cast<int64_t>(measure<InputWeights>(problem)) + WeightGrads::whole_bytes(problem) >
+         spare_bytes(problem);
+}
+
+}  // namespace
+
+BackwardBuffers::BackwardBuffers(Arena& arena, const Context& context, const Problem& problem,
+                                 const LoopChoice& choice, bool has_weight_grads)
+    : lengths(take_lengths(arena, problem)),
+      initial_hidden(arena, problem, problem.outputs),
+      hidden_grad(arena, problem, problem.outputs),
+      cell_grad(arena, problem, problem.units),
+      loop(arena, context, problem, Pass::kBackward, choice),
+      is_lean(runs_alone(problem, loop) && lacks_room_for_weights(problem)),
+      weight_grads(problem),
+      widest(
+          std::max(problem.widest_inputs(), problem.directions * PreviousOutputs::width(problem))) {
+  // If a layer runs alone, its weights' gradients take the loop's memory. If it is lean, its input
+  // weights then take that in turn. So nothing that outlives a loop may be taken before them.
+  std::vector<LoopWeights> weights;
+  while (std::ssize(weights) < loop.config().overlap) {
+    weights.emplace_back(arena, problem, Pass::kBackward);
+  }
+  Arena for_grads = runs_alone(problem, loop) ? loop.idle_memory() : arena;
+  if (has_weight_grads && problem.rows() > 0) {
+    weight_grads =
+        WeightGrads(for_grads, context, problem, loop, is_lean ? spare_bytes(problem) : 0);
+  }
+  arena.cover(for_grads);
+
+  const int64_t rows =
+      problem.directions * problem.rows_before(std::min(loop.window(), problem.steps));
+  const int64_t projected_rows = problem.projects ? rows : 0;
+  for (const LoopWeights& own : weights) {
+    Arena for_input = is_lean ? loop.idle_memory() : arena;
+    const InputWeights input_weights(for_input, problem);
+    arena.cover(for_input);
+    slots.push_back({own, input_weights, take(arena, rows * problem.padded_gates(), problem.dtype),
+                     take(arena, projected_rows * problem.padded_units(), problem.dtype),
+                     take(arena, projected_rows * problem.padded_outputs(), problem.dtype)});
+  }
+
+  operands = take(arena, problem.rows() * widest, problem.dtype);
+  if (problem.skips_padding) {
+    outputs = take(arena, problem.rows() * problem.padded_inputs(1), problem.dtype);
+  }
+}
+
+LoopChoice choose_backward_loop(const Context& context, const Problem& problem,
+                                const std::optional<Target>& target,
+                                const std::optional<Config>& forced) {
+  return choose_loop(problem, Pass::kBackward, target, forced, [&](const Config& config) {
+    const size_t bytes =
+        measure<BackwardBuffers>(context, problem, LoopChoice{config, target}, true);
+    return std::cmp_less_equal(bytes, backward_budget(problem));
+  });
+}
+
+}  // namespace hotlayers::lstm_detail

@@ -1,0 +1,209 @@
+// The memory of a backward pass follows from its sizes and the card's facts, so this needs no GPU.
+
+#include "cards.h"
+#include "harness.h"
+#include "lstm_problems.h"
+#include "ops/lstm/backward_buffers.h"
+#include "ops/lstm/memory_budget.h"
+#include "ops/lstm/passes.h"
+
+namespace hotlayers::testing {
+namespace {
+
+using namespace lstm_detail;
+
+constexpr Context kOnACard{.device = Device::any_cuda()};
+
+/// A projection has half the units.
+enum Layer { kLstm, kGru, kProjected };
+enum Math { kHalf, kTf32, kExact };
+
+struct TrainingStep {
+  Layer layer;
+  Math math;
+  int steps, batch, inputs, units, layers = 1, directions = 1;
+  /// Beyond the input and the weights, with torch 2.11 on an H200.
+  int64_t torch_peak = 0;
+
+  Problem problem() const {
+    return {.dtype = math == kHalf ? DType::kFloat16 : DType::kFloat32,
+            .steps = steps,
+            .batch = batch,
+            .layers = layers,
+            .directions = directions,
+            .inputs = inputs,
+            .units = units,
+            .outputs = layer == kProjected ? units / 2 : units,
+            .has_bias = true,
+            .projects = layer == kProjected,
+            .is_gru = layer == kGru};
+  }
+
+  Target target() const { return {kH100, math == kTf32}; }
+  Config fastest() const { return choose_config(problem(), Pass::kBackward, target()); }
+  Config chosen() const { return choose_backward_loop(kOnACard, problem(), target()).config; }
+
+  int64_t workspace(const Config& config) const {
+    return static_cast<int64_t>(
+        measure<BackwardBuffers>(kOnACard, problem(), LoopChoice{config, target()}, true));
+  }
+
+  /// With the output, the reserve, and the gradients of the input and the weights.
+  int64_t peak(int64_t workspace) const {
+    const Problem sizes = problem();
+    const int64_t row = sizes.reserve_width(layers) + int64_t{directions} * sizes.outputs + inputs;
+    return workspace + (sizes.rows() * row + weights_size(sizes)) * size_of(sizes.dtype);
+  }
+};
+
+TEST(LstmMemory, TrainingPeaksNoHigherThanTorchWasMeasuredTo) {
+  const std::vector<TrainingStep> measured{
+      {kLstm, kExact, 8, 256, 128, 256, 2, 1, 70'273'536},
+      {kProjected, kHalf, 500, 8, 40, 1536, 1, 1, 169'449'536},
+      {kProjected, kExact, 8, 256, 256, 256, 1, 2, 96'750'080},
+      {kGru, kTf32, 8, 32, 40, 512, 1, 1, 21'598'976},
+      {kLstm, kTf32, 8, 128, 384, 384, 1, 1, 41'629'184},
+      {kGru, kTf32, 8, 128, 40, 384, 1, 1, 31'672'832},
+      {kLstm, kTf32, 500, 8, 256, 512, 1, 1, 115'475'008},
+      {kLstm, kExact, 32, 128, 192, 384, 1, 1, 94'123'520},
+      {kLstm, kExact, 500, 32, 40, 256, 1, 1, 182'899'456},
+      {kGru, kExact, 128, 32, 40, 768, 1, 1, 164'465'408},
+      {kGru, kTf32, 32, 256, 40, 1024, 1, 1, 415'984'128},
+      {kGru, kHalf, 128, 32, 40, 768, 2, 1, 153'086'720},
+      {kLstm, kExact, 500, 1, 40, 384, 2, 1, 43'409'312},
+      {kLstm, kExact, 32, 256, 128, 256, 3, 1, 250'636'800},
+      {kLstm, kTf32, 32, 128, 512, 1024, 1, 2, 589'366'784},
+      {kProjected, kTf32, 128, 256, 768, 768, 1, 1, 1'509'321'216},
+      {kProjected, kExact, 500, 8, 1536, 1536, 2, 1, 731'988'544},
+  };
+  for (const TrainingStep& step : measured) {
+    SCOPED_TRACE(concat("torch took ", step.torch_peak, ": ", step.chosen()));
+    const int64_t budget = backward_budget(step.problem());
+    EXPECT_LE(step.workspace(step.chosen()), budget);
+    EXPECT_LE(step.peak(budget), step.torch_peak);
+  }
+}
+
+TEST(LstmMemory, TheFastestConfigGivesWayOnlyToOneThatKeepsTheBudget) {
+  std::mt19937 random(6);
+  int replaced = 0;
+  for (int trial = 0; trial < 1500; ++trial) {
+    const TrainingStep step{static_cast<Layer>(trial % 3), static_cast<Math>(trial / 3 % 3),
+                            draw_size(random, 10),         draw_size(random, 10),
+                            draw_size(random, 9),          100 + draw_size(random, 11),
+                            draw_size(random, 2),          trial % 4 == 0 ? 2 : 1};
+    const Config chosen = step.chosen();
+    if (concat(chosen) == concat(step.fastest())) continue;
+    SCOPED_TRACE(concat("trial ", trial, ": ", chosen));
+    ++replaced;
+    EXPECT_GT(step.workspace(step.fastest()), backward_budget(step.problem()));
+    EXPECT_LE(step.workspace(chosen), backward_budget(step.problem()));
+    EXPECT_TRUE(chosen.window == 0 || step.directions == 1);
+  }
+  EXPECT_GT(replaced, 30);
+}
+
+TEST(LstmMemory, AStackThatRunsOneWayGoesBackInWindowsIfItMust) {
+  EXPECT_EQ((TrainingStep{kLstm, kTf32, 500, 64, 8, 320, 2}.chosen().window), 250);
+  EXPECT_EQ((TrainingStep{kLstm, kTf32, 500, 64, 320, 320, 1}.chosen().window), 0);
+  // At this width cuDNN takes far more.
+  EXPECT_EQ((TrainingStep{kLstm, kHalf, 365, 256, 32, 128}.chosen().window), 0);
+}
+
+TEST(LstmMemory, AFewMegabytesAreNotWorthAMuchSlowerLoop) {
+  const TrainingStep step{kProjected, kHalf, 500, 1, 8, 2048};
+  const int64_t budget = backward_budget(step.problem());
+  ASSERT_LE(step.workspace({.columns = kMaxColumns, .stepper = Stepper::kCooperative}), budget);
+  ASSERT_GT(step.workspace(step.fastest()), budget);
+  EXPECT_TRUE(step.chosen().folds);
+}
+
+TEST(LstmMemory, RowsThatAreGatheredStayGatheredAndHaveNoWindows) {
+  std::mt19937 random(7);
+  int gathered = 0;
+  for (int trial = 0; trial < 300; ++trial) {
+    Problem problem =
+        lstm_problem(DType::kFloat16, 64 + draw_size(random, 10), 128 + draw_size(random, 10), 1);
+    problem.inputs = draw_size(random, 8);
+    problem.has_device_lengths = true;
+    const bool gathers = choose_config(problem, Pass::kBackward, {kH100}).gathers;
+    gathered += gathers ? 1 : 0;
+    const Config chosen = choose_config(problem, Pass::kBackward, {kH100}, [&](const Config& each) {
+      return each.window > 0 && each.gathers != gathers;
+    });
+    EXPECT_EQ(chosen.gathers, gathers) << "trial " << trial;
+  }
+  EXPECT_TRUE(gathered > 30 && gathered < 270) << gathered;
+}
+
+TEST(LstmMemory, ALayerWithBiasesHasItsOwnCachedChoice) {
+  for (const bool has_bias : {false, true}) {
+    Problem problem = lstm_problem(DType::kFloat16, 3, 333, 1);
+    problem.has_bias = has_bias;
+    const auto fits = [&](const Config& config) { return (config.window > 0) == has_bias; };
+    EXPECT_TRUE(fits(choose_loop(problem, Pass::kBackward, Target{kH100}, {}, fits).config));
+  }
+}
+
+TEST(LstmMemory, ABatchThatWePackHasABudgetForItsPackedOutput) {
+  Problem problem = lstm_problem(DType::kFloat16, 8, 256, 2);
+  const int64_t plain = backward_budget(problem);
+  problem.skips_padding = true;
+  EXPECT_EQ(backward_budget(problem) - plain, 250 * 8 * 2 * 256 * 2);
+}
+
+TEST(LstmMemory, ABackwardPassThatOverlapsTakesHardlyMoreMemory) {
+  std::mt19937 random(5);
+  const auto draw = [&](int bits) { return int64_t{7} + draw_size(random, bits); };
+  int overlapped = 0;
+  for (int trial = 0; trial < 2000; ++trial) {
+    const LstmConfig config{draw(10),      draw(10),
+                            2 + trial % 4, LstmConfig::Direction::kForward,
+                            true,          trial % 3 == 0 ? draw(8) : 0};
+    const DType dtype = kFloatTypes.at(trial % 7 % 3);
+    const int64_t steps = 100 + draw(12);
+    const int64_t batch = draw(7) - 7;
+    const auto view = [&](int64_t width) {
+      return TensorView(nullptr, dtype, Device::cpu(), {steps, batch, width});
+    };
+    const TensorView weights = view(0);
+    LstmBackwardArgs args{
+        {config, view(config.input_size)},
+        view(config.projection_size > 0 ? config.projection_size : config.hidden_size),
+        view(lstm_reserve_width(config))};
+    args.weight_grads = {&weights, 1};
+    const Context context{.device = Device::cpu()};
+    const auto problem =
+        Problem::of(Check("test", context).as_query(), args.inputs, CellKind::kLstm);
+    const Config chosen = choose_config(problem, Pass::kBackward, {kH100, true});
+    overlapped += chosen.overlap > 1 ? 1 : 0;
+    EXPECT_LE(workspace(context, args, CellKind::kLstm, chosen),
+              workspace(context, args, CellKind::kLstm, Config{.folds = chosen.folds}) + (3 << 20))
+        << "trial " << trial << ": " << chosen;
+  }
+  EXPECT_GT(overlapped, 200);
+}
+
+TEST(LstmMemory, ABackwardPassHoldsNoMoreThanACopyOfItsWeights) {
+  for (int trial = 0; trial < 72; ++trial) {
+    const int64_t units = std::array{700, 1024, 2048}.at(trial % 3);
+    const LstmConfig config{
+        std::array<int64_t, 3>{40, units, 2 * units}.at(trial / 3 % 3), units, 1 + trial / 9 % 2,
+        trial / 18 % 2 == 0 ? LstmConfig::Direction::kForward : LstmConfig::Direction::kBoth};
+    const DType dtype = trial < 36 ? DType::kFloat16 : DType::kFloat32;
+    const auto view = [&](int64_t width) {
+      return TensorView(nullptr, dtype, Device::cpu(), {4, 1, width});
+    };
+    const TensorView weights = view(0);
+    LstmBackwardArgs args{{config, view(config.input_size)},
+                          view(units * (1 + trial / 18 % 2)),
+                          view(lstm_reserve_width(config))};
+    args.weight_grads = {&weights, 1};
+    EXPECT_LE(lstm_backward_workspace({.device = Device::cpu()}, args),
+              lstm_weights_size(config) * size_of(dtype) + (6 << 20))
+        << "trial " << trial;
+  }
+}
+
+}  // namespace
+}  // namespace hotlayers::testing
