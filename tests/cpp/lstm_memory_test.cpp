@@ -1,5 +1,7 @@
 // The memory of a backward pass follows from its sizes and the card's facts, so this needs no GPU.
 
+#include <set>
+
 #include "cards.h"
 #include "harness.h"
 #include "lstm_problems.h"
@@ -98,7 +100,6 @@ TEST(LstmMemory, TheFastestConfigGivesWayOnlyToOneThatKeepsTheBudget) {
     ++replaced;
     EXPECT_GT(step.workspace(step.fastest()), backward_budget(step.problem()));
     EXPECT_LE(step.workspace(chosen), backward_budget(step.problem()));
-    EXPECT_TRUE(chosen.window == 0 || step.directions == 1);
   }
   EXPECT_GT(replaced, 30);
 }
@@ -108,6 +109,36 @@ TEST(LstmMemory, AStackThatRunsOneWayGoesBackInWindowsIfItMust) {
   EXPECT_EQ((TrainingStep{kLstm, kTf32, 500, 64, 320, 320, 1}.chosen().window), 0);
   // At this width cuDNN takes far more.
   EXPECT_EQ((TrainingStep{kLstm, kHalf, 365, 256, 32, 128}.chosen().window), 0);
+}
+
+TEST(LstmMemory, OnlyALayerThatRunsOneWayAndAloneIsCutIntoMoreWindows) {
+  const auto windows_offered = [](int directions, int overlap) {
+    Problem problem = lstm_problem(DType::kFloat16, 1, 128, directions);
+    problem.steps = 1000;
+    problem.layers = overlap;
+    std::set<std::string> offered;
+    choose_config(problem, Pass::kBackward, {kH100}, [&](const Config& config) {
+      if (config.overlap == overlap && config.window > 0) offered.insert(concat(config));
+      return false;
+    });
+    for (const Plan& plan : candidate_plans(problem, Pass::kBackward, {kH100})) {
+      offered.erase(concat(plan));
+    }
+    return offered.size();
+  };
+  EXPECT_GT(windows_offered(1, 1), 0);
+  EXPECT_EQ(windows_offered(2, 1), 0);
+  EXPECT_EQ(windows_offered(1, 2), 0);
+}
+
+TEST(LstmMemory, AProjectionWiderThanHalfTheUnitsAddsOnlyItsWeightsToTheBudget) {
+  const auto beside_weights = [](int outputs) {
+    Problem problem = TrainingStep{kProjected, kHalf, 100, 8, 40, 512}.problem();
+    problem.outputs = outputs;
+    return backward_budget(problem) - weights_size(problem) * size_of(problem.dtype);
+  };
+  EXPECT_LT(beside_weights(128), beside_weights(256));
+  EXPECT_EQ(beside_weights(500), beside_weights(256));
 }
 
 TEST(LstmMemory, AFewMegabytesAreNotWorthAMuchSlowerLoop) {
