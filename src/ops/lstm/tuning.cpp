@@ -290,14 +290,15 @@ Config choose_config(const Problem& problem, Pass pass, const Target& target, co
   // Gathering saves time that no estimate counts, and cuDNN has nothing like it.
   if (!fits || fastest.config.gathers || fits(fastest.config)) return fastest.config;
 
-  // Speed comes first. But the host takes far longer than this over any training step.
-  constexpr double kUnnoticed = 50000, kMostSlowdown = 1.25;
-  const double longest = kMostSlowdown * fastest.time + kUnnoticed;
+  // Speed comes first, though the host's own time hides a small loss in a short call.
+  constexpr double kMostSlowdown = 1.25;
+  constexpr double kUnnoticed = 50000;
+  Timed best{fastest.config, kMostSlowdown * fastest.time + kUnnoticed};
   add_windows(problem, all);
-  std::erase_if(all, [&](const Timed& each) { return each.time > longest; });
-  std::ranges::stable_sort(all, {}, &Timed::time);
-  const auto found = std::ranges::find_if(all, fits, &Timed::config);
-  return found == all.end() ? fastest.config : found->config;
+  for (const Timed& each : all) {
+    if (each.time < best.time && fits(each.config)) best = each;
+  }
+  return best.config;
 }
 
 }  // namespace hotlayers::lstm_detail
