@@ -298,7 +298,7 @@ def test_torchvisions_resnet(device):
 
 
 def train_in_step(rank, model, x):
-    wrapped = nn.parallel.DistributedDataParallel(accelerate(copy.deepcopy(model)))
+    wrapped = nn.parallel.DistributedDataParallel(accelerate(model))
     wrapped(x[rank]).square().sum().backward()
     return [each.grad for each in wrapped.parameters()]
 

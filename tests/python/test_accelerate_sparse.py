@@ -78,7 +78,7 @@ def test_no_rows_reach_the_same_norms(device):
 
 
 def train_a_share(rank, block, scans):
-    block = accelerate(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(block)))
+    block = accelerate(nn.SyncBatchNorm.convert_sync_batchnorm(block))
     output = block(scans[rank]).features
     gradients = torch.autograd.grad(output.square().sum(), [*block.parameters()])
     for each in gradients:

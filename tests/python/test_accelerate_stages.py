@@ -272,7 +272,7 @@ def test_a_bad_coordinate_names_its_row_on_any_call(device):
 
 
 def train_with_ddp(rank, model, scans):
-    parallel = nn.parallel.DistributedDataParallel(accelerate(copy.deepcopy(model)))
+    parallel = nn.parallel.DistributedDataParallel(accelerate(model))
     parallel(as_batch(scans[rank])).square().sum().backward()
     return [each.grad for each in parallel.parameters()]
 

@@ -227,7 +227,7 @@ def first_and_second(block, x, output, mix):
 
 
 def train_a_share(rank, block, x, mix, first_share):
-    block = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(block))
+    block = nn.SyncBatchNorm.convert_sync_batchnorm(block)
     share = slice(first_share) if rank == 0 else slice(first_share, None)
     own = x[share].requires_grad_()
     output = block(own)
