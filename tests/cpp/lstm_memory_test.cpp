@@ -6,6 +6,7 @@
 #include "harness.h"
 #include "lstm_problems.h"
 #include "ops/lstm/backward_buffers.h"
+#include "ops/lstm/forward_loop.h"
 #include "ops/lstm/memory_budget.h"
 #include "ops/lstm/passes.h"
 
@@ -39,6 +40,12 @@ struct TrainingStep {
             .has_bias = true,
             .projects = layer == kProjected,
             .is_gru = layer == kGru};
+  }
+
+  friend std::ostream& operator<<(std::ostream& out, const TrainingStep& step) {
+    return out << "layer " << step.layer << ", math " << step.math << ", "
+               << Dims{step.steps, step.batch,  step.inputs,
+                       step.units, step.layers, step.directions};
   }
 
   Target target() const { return {kH100, math == kTf32}; }
@@ -141,12 +148,76 @@ TEST(LstmMemory, AProjectionWiderThanHalfTheUnitsAddsOnlyItsWeightsToTheBudget) 
   EXPECT_EQ(beside_weights(500), beside_weights(256));
 }
 
-TEST(LstmMemory, AFewMegabytesAreNotWorthAMuchSlowerLoop) {
+TEST(LstmMemory, TheBudgetOutweighsAFasterLoopUnlessCudnnWouldWin) {
   const TrainingStep step{kProjected, kHalf, 500, 1, 8, 2048};
-  const int64_t budget = backward_budget(step.problem());
-  ASSERT_LE(step.workspace({.columns = kMaxColumns, .stepper = Stepper::kCooperative}), budget);
-  ASSERT_GT(step.workspace(step.fastest()), budget);
-  EXPECT_TRUE(step.chosen().folds);
+  ASSERT_TRUE(step.fastest().folds);
+  EXPECT_EQ(step.chosen().stepper, Stepper::kCooperative);
+
+  const Problem large = TrainingStep{kLstm, kExact, 500, 256, 8, 4096}.problem();
+  const auto is_slow = [](const Config& config) { return config.columns == kMaxColumns; };
+  EXPECT_EQ(choose_config(large, Pass::kBackward, {kH100}, is_slow).stepper, Stepper::kGemm);
+}
+
+/// Wide layers with narrow inputs leave least room, so they are drawn most often.
+TrainingStep draw_wide_step(std::mt19937& random, int trial) {
+  const int units = 128 * (2 + draw_size(random, 5));
+  return {static_cast<Layer>(trial % 3),
+          static_cast<Math>(trial / 3 % 3),
+          1 + draw_size(random, 9),
+          draw_size(random, 9),
+          trial % 7 == 0 ? draw_size(random, 13) : draw_size(random, 8),
+          units,
+          trial % 5 == 0 ? 2 + trial % 2 : 1,
+          trial % 8 == 0 ? 2 : 1};
+}
+
+TEST(LstmMemory, EveryBackwardPassKeepsItsBudget) {
+  std::mt19937 random(8);
+  for (int trial = 0; trial < 60000; ++trial) {
+    const TrainingStep step = draw_wide_step(random, trial);
+    EXPECT_LE(step.workspace(step.chosen()), backward_budget(step.problem()))
+        << step << ": " << step.chosen();
+  }
+}
+
+TEST(LstmMemory, AForwardPassInTrainingPeaksBelowTorchsBackwardPass) {
+  std::mt19937 random(9);
+  int replaced = 0;
+  for (int trial = 0; trial < 3000; ++trial) {
+    const TrainingStep step = draw_wide_step(random, trial);
+    const Problem problem = step.problem();
+    SCOPED_TRACE(step);
+    const auto room_for = [&](const Problem& sizes, bool is_training) {
+      return ForwardRoom(kOnACard, sizes, step.target(), {}, is_training);
+    };
+    const auto config_in = [&](const ForwardRoom& room) {
+      const LoopChoice choice = room.choose_loop(kOnACard, problem);
+      EXPECT_LE(measure<ForwardLoop>(kOnACard, problem, choice), room.bytes());
+      return concat(choice.config);
+    };
+    const std::string fastest = concat(choose_config(problem, Pass::kForward, step.target()));
+    EXPECT_EQ(config_in(room_for(problem, false)), fastest);
+    const ForwardRoom room = room_for(problem, true);
+    replaced += config_in(room) == fastest ? 0 : 1;
+    EXPECT_LE(room.bytes(),
+              backward_budget(problem) + weights_size(problem) * size_of(problem.dtype));
+
+    Problem smaller = problem;
+    int& shrunk = trial % 2 == 0 ? smaller.steps : smaller.batch;
+    shrunk = std::max(shrunk - draw_size(random, 6), 1);
+    EXPECT_LE(room_for(smaller, true).bytes(), room.bytes());
+  }
+  EXPECT_GT(replaced, 5);
+}
+
+TEST(LstmMemory, AForwardPassThatMayGatherHasRoomForAnyConfig) {
+  Problem problem = TrainingStep{kProjected, kHalf, 50, 16, 8, 2048}.problem();
+  problem.outputs = 64;
+  problem.steps = 300;
+  problem.has_device_lengths = true;
+  ASSERT_TRUE(may_gather(problem));
+  EXPECT_EQ(ForwardRoom(kOnACard, problem, Target{kH100}, {}, true).bytes(),
+            ForwardRoom(kOnACard, problem, Target{kH100}, {}, false).bytes());
 }
 
 TEST(LstmMemory, RowsThatAreGatheredStayGatheredAndHaveNoWindows) {
@@ -207,9 +278,13 @@ TEST(LstmMemory, ABackwardPassThatOverlapsTakesHardlyMoreMemory) {
     const auto problem =
         Problem::of(Check("test", context).as_query(), args.inputs, CellKind::kLstm);
     const Config chosen = choose_config(problem, Pass::kBackward, {kH100, true});
+    const Config alone{.folds = chosen.folds};
+    Arena arena;
+    // A lean pass is pressed by the budget, which then also decides whether layers overlap.
+    if (BackwardBuffers(arena, context, problem, {alone}, true).is_lean) continue;
     overlapped += chosen.overlap > 1 ? 1 : 0;
     EXPECT_LE(workspace(context, args, CellKind::kLstm, chosen),
-              workspace(context, args, CellKind::kLstm, Config{.folds = chosen.folds}) + (3 << 20))
+              workspace(context, args, CellKind::kLstm, alone) + (3 << 20))
         << "trial " << trial << ": " << chosen;
   }
   EXPECT_GT(overlapped, 200);

@@ -5,6 +5,7 @@
 
 #include "harness.h"
 #include "lstm_harness.h"
+#include "ops/lstm/backward_buffers.h"
 #include "ops/lstm/dropout.h"
 #include "ops/lstm/packing.h"
 #include "ops/lstm/row_products.h"
@@ -374,6 +375,39 @@ TEST_P(Lstm, WeightGradientsInPiecesAreTheWholeOnesAtScale) {
     const Config alone{.gathers = trial % 3 == 0 && trial > 0};
     SCOPED_TRACE(concat("trial ", trial));
     expect_close(run(each, dtype, {alone, alone}), exact(each), 4 * tolerance(dtype));
+  }
+}
+
+TEST_P(Lstm, AnInputGradientInPiecesIsTheWholeOneAtScale) {
+  for (int trial = 0; trial < 4; ++trial) {
+    // With its gate of zeros, this weight_ih takes two pieces. One of the widths needs padding.
+    const LstmConfig config{8000 + trial % 2, 200, 1 + trial / 3, kBoth};
+    LstmCase each(config, 3, 4, random_, CellKind::kGru);
+    for (double& weight : each.values.at("weights")) weight /= 8;
+    const LstmCall call(each, device(), DType::kFloat32);
+    const auto problem =
+        lstm_detail::Problem::of(Check("test", context()), call.forward.inputs, each.cell);
+    const Config alone{.gathers = trial == 2};
+    Arena arena;
+    const lstm_detail::BackwardBuffers buffers(arena, context(), problem, {alone}, true);
+    ASSERT_LT(buffers.slots[0].input_weights.columns, config.input_size);
+    SCOPED_TRACE(concat("trial ", trial));
+    expect_close(run(each, DType::kFloat32, {alone, alone}), exact(each),
+                 4 * tolerance(DType::kFloat32));
+  }
+}
+
+TEST_P(Lstm, ABackwardStepInPartsGivesWhatAWholeOneDoesAtScale) {
+  for (int trial = 0; trial < 8; ++trial) {
+    // Only float32 is split, so the reference is not.
+    const LstmConfig config{5,    trial < 6 ? 517 : 1030, 1, trial % 4 < 2 ? kBoth : kForward,
+                            true, trial == 4 ? 100 : 0};
+    LstmCase each(config, 3, 11, random_, trial % 2 == 1 ? CellKind::kGru : CellKind::kLstm);
+    for (double& weight : each.values.at("weights")) weight /= 4;
+    if (trial % 3 == 0) each = each.packed();
+    SCOPED_TRACE(concat("trial ", trial));
+    expect_close(run(each, DType::kFloat32, {Config{}, Config{}}), exact(each),
+                 4 * tolerance(DType::kFloat32));
   }
 }
 

@@ -70,16 +70,18 @@ TEST(Tuning, ChoosesTheStepperThatMeasuredFastest) {
   EXPECT_EQ(stepper(Pass::kBackward, 4096, 2048), Stepper::kGemm);
 }
 
-TEST(Tuning, GivesCublasItsWholeWorkspaceIfThereIsRoomOrItNeedsItBadly) {
-  const auto is_whole = [](int batch, int units, DType dtype = DType::kFloat32) {
+TEST(Tuning, SplitsTheDepthOfAFloat32BackwardStepWithFewResults) {
+  const auto parts = [](int batch, int units, DType dtype = DType::kFloat32, bool is_gru = false) {
     Problem problem = lstm_problem(dtype, batch, units, 1);
-    problem.inputs = 40;  // Wide input weights would make the room.
-    return takes_whole_workspace(problem);
+    problem.is_gru = is_gru;
+    return backward_step_parts(problem);
   };
-  EXPECT_TRUE(is_whole(1, 1536));
-  EXPECT_TRUE(is_whole(256, 512));
-  EXPECT_FALSE(is_whole(4, 1024));
-  EXPECT_FALSE(is_whole(256, 2048, DType::kFloat16));
+  EXPECT_EQ(parts(64, 2048), 8);
+  EXPECT_EQ(parts(256, 2048), 2);
+  EXPECT_EQ(parts(256, 2048, DType::kFloat32, true), 3);
+  EXPECT_EQ(parts(4096, 2048), 1);
+  EXPECT_EQ(parts(64, 128), 1);
+  EXPECT_EQ(parts(64, 2048, DType::kFloat16), 1);
 }
 
 TEST(Tuning, SplitsAWideFloat32WeightGradientIntoWholeWaves) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <algorithm>
+#include <numeric>
 
 #include "core/common.h"
 #include "ops/lstm/problem.h"
@@ -9,7 +9,7 @@ namespace hotlayers::lstm_detail {
 
 /// Neighbouring units, which one thread moves together.
 template <class T, int kWidth = kVectorWidth>
-struct alignas(std::min<size_t>(kWidth * sizeof(T), 16)) AlignedVector {
+struct alignas(std::gcd(kWidth * sizeof(T), 16)) AlignedVector {
   T values[kWidth];  // NOLINT(modernize-avoid-c-arrays)
 
   HOTLAYERS_HOST_DEVICE T& operator[](int i) { return values[i]; }

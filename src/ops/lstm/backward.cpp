@@ -224,13 +224,17 @@ class Backward {
       }
     }
     const InputWeights& input_weights = buffers_.slots[window.slot].input_weights;
-    if (buffers_.is_lean) {
-      Transfers in(Transfers::Way::kIn);
-      input_weights.pack(in, problem_, index, weights);
-      for_each(context_, problem_.dtype, in);
+    for (int first = 0; first < width; first += input_weights.columns) {
+      if (buffers_.is_lean) {
+        Transfers in(Transfers::Way::kIn);
+        input_weights.pack(in, problem_, index, weights, first);
+        for_each(context_, problem_.dtype, in);
+      }
+      const int columns = std::min(input_weights.columns, width - first);
+      buffers_.loop.products().multiply(
+          context_, {window.gate_grads, window.rows(), gates}, {input_weights.data, gates, columns},
+          {advance(result.data, first, problem_.dtype), result.rows, columns, result.row_stride});
     }
-    buffers_.loop.products().multiply(context_, {window.gate_grads, window.rows(), gates},
-                                      {input_weights.data, gates, width}, result);
     if (index == 0 || args_.inputs.dropout == 0) return;
     for_each(context_, problem_.dtype,
              Dropout(problem_, args_.inputs, index - 1, result.data, result.data).of(window));

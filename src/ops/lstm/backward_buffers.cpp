@@ -38,7 +38,11 @@ BackwardBuffers::BackwardBuffers(Arena& arena, const Context& context, const Pro
   while (std::ssize(weights) < loop.config().overlap) {
     weights.emplace_back(arena, problem, Pass::kBackward);
   }
-  Arena for_grads = runs_alone(problem, loop) ? loop.idle_memory() : arena;
+  Arena after_loop = runs_alone(problem, loop) ? loop.idle_memory() : arena;
+  // The loop of a lone layer reads the caller's gradient, and so needs no operands.
+  const bool loop_reads_operands = problem.layers > 1 || problem.skips_padding;
+  if (!loop_reads_operands) operands = take(after_loop, problem.rows() * widest, problem.dtype);
+  Arena for_grads = after_loop;
   if (has_weight_grads && problem.rows() > 0) {
     weight_grads =
         WeightGrads(for_grads, context, problem, loop, is_lean ? spare_bytes(problem) : 0);
@@ -49,15 +53,17 @@ BackwardBuffers::BackwardBuffers(Arena& arena, const Context& context, const Pro
       problem.directions * problem.rows_before(std::min(loop.window(), problem.steps));
   const int64_t projected_rows = problem.projects ? rows : 0;
   for (const LoopWeights& own : weights) {
-    Arena for_input = is_lean ? loop.idle_memory() : arena;
-    const InputWeights input_weights(for_input, problem);
+    Arena for_input = is_lean ? after_loop : arena;
+    const InputWeights input_weights = is_lean
+                                           ? InputWeights(for_input, problem, spare_bytes(problem))
+                                           : InputWeights(for_input, problem);
     arena.cover(for_input);
     slots.push_back({own, input_weights, take(arena, rows * problem.padded_gates(), problem.dtype),
                      take(arena, projected_rows * problem.padded_units(), problem.dtype),
                      take(arena, projected_rows * problem.padded_outputs(), problem.dtype)});
   }
 
-  operands = take(arena, problem.rows() * widest, problem.dtype);
+  if (loop_reads_operands) operands = take(arena, problem.rows() * widest, problem.dtype);
   if (problem.skips_padding) {
     outputs = take(arena, problem.rows() * problem.padded_inputs(1), problem.dtype);
   }

@@ -6,7 +6,7 @@
 #include "ops/lstm/problem.h"
 
 // One cell's arithmetic, which every path shares. There are two kinds with one interface, and both
-// have four sums and a state in full precision, so they share all the products and buffers too.
+// have four sums and a state in full precision, so they share the products and buffers too.
 //
 // `Numerics` gives the stored type `Element`, the type `Real` that it is computed in, and `tanh`.
 
@@ -26,6 +26,17 @@ struct alignas(sizeof(T) < 4 ? 8 : 16) Gates {
     return {input + other.input, forget + other.forget, candidate + other.candidate,
             output + other.output};
   }
+};
+
+/// The sums that a GRU's recurrent product has.
+template <class T>
+struct RecurrentGates {
+  T reset, update, candidate;
+
+  HOTLAYERS_HOST_DEVICE static RecurrentGates of(const Gates<T>& all) {
+    return {all.input, all.forget, all.output};
+  }
+  HOTLAYERS_HOST_DEVICE Gates<T> with_gap() const { return {reset, update, T{}, candidate}; }
 };
 
 /// It is computed from tanh, which is one instruction on a GPU.

@@ -15,7 +15,7 @@
 namespace hotlayers::lstm_detail {
 namespace {
 
-constexpr int kPair = 2, kPairs = kWarpUnits / kPair;
+constexpr int kPairs = kWarpUnits / kPair;
 
 struct Task {
   int direction, first_unit, part;
@@ -25,11 +25,13 @@ struct Task {
   __device__ int unit() const { return first_unit + threadIdx.x % kPairs * kPair; }
 };
 
-/// A block's share of one product.
-template <class Math, int kRows, int kTiles>
+/// A block's share of one product. A unit has `kSums` sums, and weights for all but the `kGap`.
+template <class Math, int kSums, int kTiles, int kGap = kSums>
 class BlockProduct {
+  static constexpr int kRows = kGap < kSums ? kSums - 1 : kSums;
+
  public:
-  using Sums = TileSums<Math, kRows, kTiles>;
+  using Sums = TileSums<Math, kSums, kTiles>;
 
   /// Each thread copies the weights that it will read itself, so no barrier has to follow.
   __device__ BlockProduct(const Tiling& tiling, const Recurrence& layer, const void* weights,
@@ -88,7 +90,8 @@ class BlockProduct {
         if (next + i * kProductWarps >= tiling_.trips) break;
 #pragma unroll
         for (int row = 0; row < kRows; ++row) {
-          sums.add(row, weights[i][row], weights[i][kRows + row], operands[i]);
+          sums.add(row < kGap ? row : row + 1, weights[i][row], weights[i][kRows + row],
+                   operands[i]);
         }
       }
     }
@@ -157,7 +160,7 @@ class BlockProduct {
   std::byte* shared_;
 };
 
-template <class Math, Pass kPass, int kTiles>
+template <class Math, Pass kPass, int kTiles, int kGap>
 class CooperativeLoop {
   static constexpr bool kForward = kPass == Pass::kForward;
   static constexpr int kColumns = kTiles * kMaxColumns;
@@ -305,7 +308,7 @@ class CooperativeLoop {
   const Recurrence& layer_;
   const CooperativePlan& plan_;
   StepBuffers buffers_;
-  BlockProduct<Math, kForward ? kGates : 1, kTiles> whole_;
+  BlockProduct<Math, kForward ? kGates : 1, kTiles, kGap> whole_;
   BlockProduct<Math, kGates, kTiles> split_;
   /// The most steps of any sequence from this thread's place on.
   int longest_ = 0;
@@ -313,12 +316,12 @@ class CooperativeLoop {
   int live_ = 0;
 };
 
-template <class Math, Pass kPass, int kTiles>
+template <class Math, Pass kPass, int kTiles, int kGap = kGates>
 __global__ void __launch_bounds__(kProductThreads, 1)
     recur_cooperatively(const __grid_constant__ Step first,
                         const __grid_constant__ CooperativePlan plan) {
   extern __shared__ __align__(16) std::byte memory[];
-  CooperativeLoop<Math, kPass, kTiles> loop(first, plan, memory);
+  CooperativeLoop<Math, kPass, kTiles, kGap> loop(first, plan, memory);
   if constexpr (kPass == Pass::kForward) {
     loop.run_forward();
   } else {
@@ -336,9 +339,13 @@ void cooperative_steps(const Context& context, const Step& first, Pass pass,
     if constexpr (!std::is_same_v<Math, gpu::Float64Math>) {
       gpu::dispatch_config<kCooperativeColumns>(plan.columns, [&]<size_t kIndex>() {
         constexpr int kTiles = kCooperativeColumns[kIndex] / kMaxColumns;
-        gpu::launch(pass == Pass::kForward ? recur_cooperatively<Math, Pass::kForward, kTiles>
-                                           : recur_cooperatively<Math, Pass::kBackward, kTiles>,
-                    shape, first, plan);
+        constexpr int kGap = recurrent_gap(CellKind::kGru);
+        const auto forward = first.layer.is_gru
+                                 ? recur_cooperatively<Math, Pass::kForward, kTiles, kGap>
+                                 : recur_cooperatively<Math, Pass::kForward, kTiles>;
+        gpu::launch(
+            pass == Pass::kForward ? forward : recur_cooperatively<Math, Pass::kBackward, kTiles>,
+            shape, first, plan);
       });
     }
   });

@@ -56,7 +56,7 @@ int Correlation::splits() const {
   for (int64_t splits = wanted; 4 * splits >= 3 * wanted; --splits) {
     if (rows % splits == 0) return static_cast<int>(splits);
   }
-  return static_cast<int>(wanted);
+  return static_cast<int>(std::min(wanted, most_parts(*this) - 1));
 }
 
 void Correlation::run(const Context& context, void* left, void* right, void* result, void* partials,

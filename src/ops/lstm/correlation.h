@@ -37,13 +37,14 @@ struct Correlation {
            std::span<std::byte> gemm_workspace) const;
 };
 
-/// Adds up wide [parts][size] in a fixed order.
+/// Adds up the first `size` elements of wide [parts][stride], in a fixed order.
 struct AddParts {
   void* partials;
   int parts;
   int64_t size;
   void* to;
   bool accumulates;
+  int64_t stride = size;
 
   int64_t count() const { return size; }
 
@@ -52,7 +53,7 @@ struct AddParts {
     using Real = typename Numerics::Real;
     Real total = accumulates ? static_cast<Real*>(to)[index] : 0;
     for (int part = 0; part < parts; ++part)
-      total += static_cast<Real*>(partials)[part * size + index];
+      total += static_cast<Real*>(partials)[part * stride + index];
     static_cast<Real*>(to)[index] = total;
   }
 };

@@ -7,10 +7,10 @@
 #include "gpu/runtime.h"
 #include "ops/lstm/dropout.h"
 #include "ops/lstm/for_each.h"
+#include "ops/lstm/forward_loop.h"
 #include "ops/lstm/packing.h"
 #include "ops/lstm/passes.h"
 #include "ops/lstm/single_step.h"
-#include "ops/lstm/time_loop.h"
 
 namespace hotlayers {
 namespace lstm_detail {
@@ -41,15 +41,11 @@ class Forward {
       : context_(context),
         args_(args),
         problem_(problem),
-        forced_(forced),
+        room_(context, problem, target_of(context), forced, args.reserve.has_value()),
         lengths_(take_lengths(arena, problem)),
         hidden_(arena, problem, problem.outputs),
         cell_(arena, problem, problem.units),
-        loop_memory_(arena.take_span(TimeLoop::most_forward_bytes(context, problem, forced))) {
-    while (std::ssize(weights_) < most_overlap(problem)) {
-      input_weights_.emplace_back(arena, problem);
-      weights_.emplace_back(arena, problem, Pass::kForward);
-    }
+        loop_memory_(arena.take_span(room_.bytes())) {
     const bool keeps_inner = problem.layers > 1 && (!args.reserve || args.inputs.dropout > 0);
     const int width =
         std::max(suits_gemm(problem, args.inputs.input) ? 0 : problem.padded_inputs(0),
@@ -61,8 +57,8 @@ class Forward {
 
   void run(std::span<const Weights> weights) const {
     Arena arena(loop_memory_);
-    const TimeLoop loop(arena, context_, problem_, Pass::kForward,
-                        choose_loop(problem_, Pass::kForward, target_of(context_), forced_));
+    const ForwardLoop forward(arena, context_, problem_, room_.choose_loop(context_, problem_));
+    const TimeLoop& loop = forward.loop;
     const LstmInputs& inputs = args_.inputs;
     const RowProducts& products = loop.products();
     const Lengths lengths =
@@ -78,15 +74,16 @@ class Forward {
     for (int first = 0; first < problem_.layers; first += loop.config().overlap) {
       Wave stack;
       for (int slot = 0; slot < std::min(loop.config().overlap, problem_.layers - first); ++slot) {
-        input_weights_.at(slot).pack(in, problem_, first + slot, weights);
-        weights_.at(slot).pack(in, problem_, Pass::kForward, first + slot, weights);
+        const ForwardLoop::Slot& own = forward.slots.at(slot);
+        own.input_weights.pack(in, problem_, first + slot, weights);
+        own.weights.pack(in, problem_, Pass::kForward, first + slot, weights);
         for_each(context_, problem_.dtype, std::exchange(in, Transfers(Transfers::Way::kIn)));
-        stack.add(recurrence_of(first + slot, slot, lengths));
+        stack.add(recurrence_of(first + slot, slot, own.weights, lengths));
       }
       if (problem_.rows() == 0) continue;
-      multiply_input(products, first, stack.layers[0]);
+      multiply_input(forward, first, stack.layers[0]);
       loop.run(context_, stack, [&](const Recurrence& window) {
-        if (window.slot > 0) multiply_input(products, first + window.slot, window);
+        if (window.slot > 0) multiply_input(forward, first + window.slot, window);
       });
     }
 
@@ -116,7 +113,7 @@ class Forward {
   }
 
   /// Gives the gates of a window of layer `index` their input's share.
-  void multiply_input(const RowProducts& products, int index, const Recurrence& window) const {
+  void multiply_input(const ForwardLoop& forward, int index, const Recurrence& window) const {
     const DType dtype = problem_.dtype;
     const int width = problem_.padded_inputs(index);
     const int gates = problem_.directions * problem_.padded_gates();
@@ -127,9 +124,9 @@ class Forward {
       for_each(context_, dtype,
                Dropout(problem_, args_.inputs, index - 1, outputs, input).of(window));
     }
-    products.multiply(context_, {input, window.rows(), width},
-                      GemmOperand{input_weights_[window.slot].data, gates, width}.transposed(),
-                      {window.gates, window.rows(), gates});
+    const GemmOperand weights{forward.slots[window.slot].input_weights.data, gates, width};
+    forward.loop.products().multiply(context_, {input, window.rows(), width}, weights.transposed(),
+                                     {window.gates, window.rows(), gates});
   }
 
   const void* first_input() const {
@@ -142,9 +139,9 @@ class Forward {
                                   : Sequences::of(problem_, args_.output);
   }
 
-  Recurrence recurrence_of(int index, int slot, const Lengths& lengths) const {
+  Recurrence recurrence_of(int index, int slot, const LoopWeights& weights,
+                           const Lengths& lengths) const {
     const Reserved own = kept(index);
-    const LoopWeights& weights = weights_.at(slot);
     Recurrence layer{problem_,       lengths,   weights.recurrent, weights.projection,
                      weights.biases, own.gates, own.cells,         outputs_of(index)};
     layer.hidden_states = hidden_.of_layer(index);
@@ -156,12 +153,9 @@ class Forward {
   const Context& context_;
   const LstmArgs& args_;
   Problem problem_;
-  std::optional<Config> forced_;
+  ForwardRoom room_;
   int32_t* lengths_;
   PackedStates hidden_, cell_;
-  /// For each layer in flight.
-  std::vector<InputWeights> input_weights_;
-  std::vector<LoopWeights> weights_;
   std::span<std::byte> loop_memory_;
   /// Each layer's input and gates in turn: a row is spent before the next layer's is written.
   void* inputs_;

@@ -17,9 +17,6 @@
 namespace hotlayers::lstm_detail {
 namespace {
 
-/// The neighbouring units of a thread's item.
-constexpr int kPair = 2;
-
 struct Operands {
   /// [places, directions, depth], and [directions x units, gates, depth].
   gpu::MatrixMap previous, weights;
@@ -34,7 +31,6 @@ class FusedStep {
   using Numerics = PersistentNumerics<Math>;
   using Pair = AlignedVector<float, kPair>;
   static constexpr Pass kPass = kRows == 1 ? Pass::kBackward : Pass::kForward;
-  static constexpr int kGap = recurrent_gap(kRows == kGates ? CellKind::kLstm : CellKind::kGru);
   static constexpr int kWidth = kRows * kUnits, kStageDepth = gpu::kPanelRowBytes / sizeof(T);
 
   struct alignas(1024) Stage {
@@ -132,8 +128,7 @@ class FusedStep {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       operands_.weights.load(stage.weights[row], landed,
-                             blockIdx.y * step_.layer.padded_units() + first_unit_,
-                             row < kGap ? row : row + 1, depth);
+                             blockIdx.y * step_.layer.padded_units() + first_unit_, row, depth);
     }
   }
 
@@ -228,6 +223,7 @@ class FusedStep {
   }
 
   __device__ AlignedVector<Gates<float>, kPair> gates_of(int column) const {
+    constexpr int kGap = recurrent_gap(kRows == kGates ? CellKind::kLstm : CellKind::kGru);
     Pair gates[kGates] = {};
 #pragma unroll
     for (int row = 0; row < kRows; ++row) gates[row < kGap ? row : row + 1] = sum_of(column, row);
@@ -259,12 +255,10 @@ void launch_steps(const Context& context, Step step) {
   using Block = FusedStep<Math, kRows, kColumns, kUnits, kSplits>;
   constexpr bool kForward = kRows > 1;
   const Recurrence& layer = step.layer;
-  const int units = layer.padded_units(), depth = kForward ? units : kGates * units;
-  const gpu::MatrixMap weights({layer.weights,
-                                layer.dtype,
-                                context.device,
-                                {layer.directions * units, kForward ? kGates : 1, depth}},
-                               kUnits);
+  const int units = layer.padded_units(), depth = kForward ? units : layer.recurrent_gates();
+  const gpu::MatrixMap weights(
+      {layer.weights, layer.dtype, context.device, {layer.directions * units, kRows, depth}},
+      kUnits);
   const int trips = ceil_div(depth * size_of(layer.dtype), kSplits * gpu::kPanelRowBytes);
   const auto operands_with = [&](void* previous) {
     ConstTensorView view(previous, layer.dtype, context.device,

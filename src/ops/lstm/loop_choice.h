@@ -17,7 +17,7 @@ struct LoopChoice {
 
 std::optional<Target> target_of(const Context& context);
 
-/// Without a `forced` config, the shipped rules choose. Their answer is cached, so `fits` must
+/// Without a `forced` config, the shipped rules choose. Their answer is cached, so any `fits` must
 /// depend on the other arguments alone.
 LoopChoice choose_loop(const Problem& problem, Pass pass, const std::optional<Target>& target,
                        const std::optional<Config>& forced, const Fits& fits = nullptr);

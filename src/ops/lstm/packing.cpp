@@ -22,11 +22,18 @@ Transfer stacked(const Problem& problem, Buffer stack, int index, Transfer trans
 
 /// The rows of weight_ih and bias_ih.
 Axis input_gates(const Problem& problem, int64_t stride) {
-  return Axis::gates(problem.units, stride, input_gap(problem.cell()));
+  return Axis::gates(problem.units, stride, kGates, input_gap(problem.cell()));
 }
 
+/// Those of bias_hh, and of the gradient of weight_hh.
+Axis recurrent_sums(const Problem& problem, int64_t stride) {
+  return Axis::gates(problem.units, stride, kGates, recurrent_gap(problem.cell()));
+}
+
+/// Those of weight_hh, as the loop reads it.
 Axis recurrent_gates(const Problem& problem, int64_t stride) {
-  return Axis::gates(problem.units, stride, recurrent_gap(problem.cell()));
+  const int gates = gates_of(problem.cell());
+  return Axis::gates(problem.units, stride, gates, gates);
 }
 
 using GateAxis = Axis (*)(const Problem&, int64_t);
@@ -35,13 +42,13 @@ Transfer input_weights(const Problem& problem, int layer, const ConstTensorView&
   return {.theirs = Buffer::of(problem, view),
           .rows = input_gates(problem, view.strides[0]),
           .columns = layer == 0
-                         ? Axis::padded(problem.inputs, view.strides[1])
+                         ? Axis::padded(static_cast<int>(view.shape[1]), view.strides[1])
                          : Axis::padded(problem.outputs, view.strides[1], problem.directions)};
 }
 
-Transfer recurrent_weights(const Problem& problem, const ConstTensorView& view) {
+Transfer recurrent_weights(const Problem& problem, const ConstTensorView& view, GateAxis gates) {
   return {.theirs = Buffer::of(problem, view),
-          .rows = recurrent_gates(problem, view.strides[0]),
+          .rows = gates(problem, view.strides[0]),
           .columns = Axis::padded(problem.outputs, view.strides[1])};
 }
 
@@ -65,6 +72,20 @@ Transfer oriented(Pass pass, const Transfer& transfer) {
 }
 
 int64_t all_gates(const Problem& problem) { return problem.directions * problem.padded_gates(); }
+
+int columns_within(const Problem& problem, int64_t most_bytes) {
+  // A piece has whole tiles of cuBLAS's.
+  constexpr int kTileColumns = 256;
+  const int widest = problem.widest_inputs();
+  const int64_t fitting = most_bytes / (all_gates(problem) * size_of(problem.dtype));
+  if (fitting >= widest) return widest;
+  const int whole_tiles = static_cast<int>(fitting) / kTileColumns * kTileColumns;
+  return std::min(std::max({whole_tiles, kTileColumns, problem.padded_inputs(1)}), widest);
+}
+
+int64_t recurrent_size(const Problem& problem) {
+  return int64_t{problem.directions} * problem.recurrent_gates() * problem.padded_outputs();
+}
 
 int64_t projection_size(const Problem& problem) {
   if (!problem.projects) return 0;
@@ -178,7 +199,7 @@ Transfer rows_transfer(const ConstTensorView& view, void* buffer, const Lengths&
 }
 
 LoopWeights::LoopWeights(Arena& arena, const Problem& problem, Pass pass)
-    : recurrent(take(arena, all_gates(problem) * problem.padded_outputs(), problem.dtype)),
+    : recurrent(take(arena, recurrent_size(problem), problem.dtype)),
       projection(take(arena, projection_size(problem), problem.dtype)),
       biases(take(arena, pass == Pass::kForward ? 2 * all_gates(problem) : 0,
                   accumulator_type(problem.dtype))) {}
@@ -190,26 +211,29 @@ void LoopWeights::pack(Transfers& transfers, const Problem& problem, Pass pass, 
     const auto add = [&](Buffer stack, const Transfer& transfer, int skip = 0) {
       transfers.add(stacked(problem, stack, skip + direction, transfer));
     };
-    add({recurrent}, oriented(pass, recurrent_weights(problem, weights.recurrent)));
+    add({recurrent},
+        oriented(pass, recurrent_weights(problem, weights.recurrent, recurrent_gates)));
     if (weights.projection) {
       add({projection}, oriented(pass, projection_weights(problem, *weights.projection)));
     }
     if (pass == Pass::kBackward) continue;
     add({biases, true}, bias_row(problem, weights.input_bias, input_gates));
-    add({biases, true}, bias_row(problem, weights.recurrent_bias, recurrent_gates),
+    add({biases, true}, bias_row(problem, weights.recurrent_bias, recurrent_sums),
         problem.directions);
   }
 }
 
-InputWeights::InputWeights(Arena& arena, const Problem& problem)
-    : data(take(arena, all_gates(problem) * problem.widest_inputs(), problem.dtype)) {}
+InputWeights::InputWeights(Arena& arena, const Problem& problem, int64_t most_bytes)
+    : columns(columns_within(problem, most_bytes)),
+      data(take(arena, all_gates(problem) * columns, problem.dtype)) {}
 
 void InputWeights::pack(Transfers& transfers, const Problem& problem, int layer,
-                        std::span<const Weights> all) const {
+                        std::span<const Weights> all, int first_column) const {
   for (int direction = 0; direction < problem.directions; ++direction) {
-    const Weights& weights = all[layer * problem.directions + direction];
-    transfers.add(
-        stacked(problem, {data}, direction, input_weights(problem, layer, weights.input)));
+    ConstTensorView view = all[layer * problem.directions + direction].input;
+    view.data = advance(view.data, first_column * view.strides[1], view.dtype);
+    view.shape[1] = std::min<int64_t>(view.shape[1] - first_column, columns);
+    transfers.add(stacked(problem, {data}, direction, input_weights(problem, layer, view)));
   }
 }
 
@@ -232,11 +256,11 @@ void unpack_weight_grads(Transfers& transfers, const Problem& problem, int layer
     if (grads.projection) add(from, projection_weights(problem, *grads.projection));
     return;
   }
-  Transfer with_bias = recurrent_weights(problem, grads.recurrent);
+  Transfer with_bias = recurrent_weights(problem, grads.recurrent, recurrent_sums);
   with_bias.row_stride = PreviousOutputs::width(problem);
   add(from, with_bias);
   for (const auto& [view, gates] :
-       {std::pair(grads.input_bias, &input_gates), {grads.recurrent_bias, &recurrent_gates}}) {
+       {std::pair(grads.input_bias, &input_gates), {grads.recurrent_bias, &recurrent_sums}}) {
     if (!view) continue;
     add(advance(from, problem.padded_outputs(), wide), {.theirs = Buffer::of(problem, *view),
                                                         .rows = gates(problem, view->strides[0]),

@@ -3,6 +3,7 @@
 #include <hotlayers/context.h>
 
 #include <array>
+#include <limits>
 #include <optional>
 #include <span>
 
@@ -59,13 +60,16 @@ struct LoopWeights {
             std::span<const Weights> all) const;
 };
 
-/// One layer's weight_ih, as [D][units][4][inputs].
+/// One layer's weight_ih, as [D][units][4][inputs], or so many `columns` of it at a time.
 struct InputWeights {
+  int columns;
   void* data;
 
-  InputWeights(Arena& arena, const Problem& problem);
-  void pack(Transfers& transfers, const Problem& problem, int layer,
-            std::span<const Weights> all) const;
+  /// It keeps within `most_bytes` by cutting a first layer that is wider than the others.
+  InputWeights(Arena& arena, const Problem& problem,
+               int64_t most_bytes = std::numeric_limits<int64_t>::max());
+  void pack(Transfers& transfers, const Problem& problem, int layer, std::span<const Weights> all,
+            int first_column = 0) const;
 };
 
 enum class WeightMatrix { kRecurrent, kInput, kProjection };

@@ -29,6 +29,9 @@ HOTLAYERS_HOST_DEVICE constexpr int recurrent_gap(CellKind cell) {
   return cell == CellKind::kGru ? 2 : kGates;
 }
 
+/// The gate that gives a sum, in weights that lack the sum `gap`.
+HOTLAYERS_HOST_DEVICE constexpr int gate_of(int sum, int gap) { return sum >= gap ? sum - 1 : sum; }
+
 /// Every buffer of ours pads its units with zeros to a multiple of this, so rows are 16-byte
 /// aligned whatever the sizes.
 inline constexpr int kVectorWidth = 8;
@@ -86,7 +89,7 @@ struct Problem {
   static Problem of(const Check& check, const LstmConfig& config, CellKind cell);
   static Problem of(const Check& check, const LstmInputs& inputs, CellKind cell);
 
-  CellKind cell() const { return is_gru ? CellKind::kGru : CellKind::kLstm; }
+  HOTLAYERS_HOST_DEVICE CellKind cell() const { return is_gru ? CellKind::kGru : CellKind::kLstm; }
 
   /// The layer that a folded projection leaves for the loop over time.
   Problem without_projection() const {
@@ -111,6 +114,8 @@ struct Problem {
   HOTLAYERS_HOST_DEVICE int padded_units() const { return round_up(units, kVectorWidth); }
   HOTLAYERS_HOST_DEVICE int padded_outputs() const { return round_up(outputs, kVectorWidth); }
   HOTLAYERS_HOST_DEVICE int padded_gates() const { return kGates * padded_units(); }
+  /// The rows of one direction's packed weight_hh, which leaves no room for a GRU's gap.
+  int recurrent_gates() const { return gates_of(cell()) * padded_units(); }
   int padded_inputs(int layer) const {
     return layer == 0 ? round_up(inputs, kVectorWidth) : directions * padded_outputs();
   }

@@ -2,8 +2,10 @@
 
 #include <type_traits>
 
+#include "gpu/bit_cast.cuh"
 #include "gpu/mma.cuh"
 #include "gpu/runtime.cuh"
+#include "ops/lstm/aligned_vector.h"
 #include "ops/lstm/cell.h"
 #include "ops/lstm/team.cuh"
 
@@ -52,7 +54,9 @@ class Product {
   /// One load from a vector serves this many products.
   static constexpr int kReuse = kForward ? 4 : 2;
 
+  /// A lane's share of a slice's four products, for its two units and for one.
   using Weights = gpu::Vector<uint4, 4>;
+  using UnitWeights = gpu::Vector<uint2, 4>;
   using Operand = gpu::Vector<uint2, kForward ? 1 : 2>;
   using Sums = float[kReuse][4];
 
@@ -74,7 +78,14 @@ class Product {
     const int low = share.first_unit + item_at(row, plan.units, plan.width);
     const int high = share.first_unit + item_at(row + 8, plan.units, plan.width);
     const auto load = [&](int slice) {
-      return load_weights(layer, share.direction, low, high, depth + slice * kSliceBytes);
+      const auto of_unit = [&](int unit) {
+        return load_weights(layer, share.direction, unit, depth + slice * kSliceBytes);
+      };
+      const UnitWeights lows = of_unit(low), highs = of_unit(high);
+      Weights weights;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) weights[i] = {lows[i].x, highs[i].x, lows[i].y, highs[i].y};
+      return weights;
     };
     for (int slice = plan.slices - plan.spilled_slices; slice < plan.slices; ++slice) {
       const Weights weights = load(slice);
@@ -168,33 +179,56 @@ class Product {
   __device__ static int group() { return gpu::lane_index() / 4; }
   __device__ static int member() { return gpu::lane_index() % 4; }
 
-  /// Where in a row of weights the byte of a vector belongs. Only the backward pass has messages of
-  /// several packets, which are not in order.
-  __device__ int in_row(int at) const {
-    if (kForward) return at;
+  /// The packet of gates whose gradients lie at that byte of a vector. The packets of a message do
+  /// not lie together.
+  __device__ int packet_at(int at) const {
     constexpr int kUnitBytes = sizeof(Gates<typename Math::Element>);
     const int packets = plan_.units * kUnitBytes / 16;
     const int place = at / 16 & (packets - 1);
-    return at + (item_at(place, packets, max(plan_.width * kUnitBytes / 16, 1)) - place) * 16;
+    return at / 16 + item_at(place, packets, max(plan_.width * kUnitBytes / 16, 1)) - place;
   }
 
-  __device__ Weights load_weights(const Recurrence& layer, int direction, int low_unit,
-                                  int high_unit, int depth) const {
+  /// A GRU's weights have no room for its gap, which the vectors have.
+  __device__ static uint4 load_packet(const void* weights, int64_t index) {
+    if constexpr (kKind == CellKind::kLstm)
+      return __ldg(static_cast<const uint4*>(weights) + index);
+    using T = typename Math::Element;
+    constexpr int kUnits = 16 / sizeof(Gates<T>);
+    const uint3 words = static_cast<const uint3*>(weights)[index];
+    const auto found = cuda::std::bit_cast<AlignedVector<RecurrentGates<T>, kUnits>>(words);
+    AlignedVector<Gates<T>, kUnits> packet;
+#pragma unroll
+    for (int i = 0; i < kUnits; ++i) packet[i] = found[i].with_gap();
+    return cuda::std::bit_cast<uint4>(packet);
+  }
+
+  __device__ UnitWeights load_weights(const Recurrence& layer, int direction, int unit,
+                                      int depth) const {
     const int units = layer.padded_units();
     const int gate_bytes = units * sizeof(typename Math::Element);
-    const auto load = [&](int unit, int i) -> uint2 {
-      const int at = kForward ? depth : in_row(depth + i / 2 * 64) + i % 2 * 8;
-      if (unit >= units || at >= (kForward ? 1 : kGates) * gate_bytes) return {};
-      const int64_t row = (direction * units + unit) * kGates + (kForward ? i : 0);
-      const auto* from = static_cast<const std::byte*>(layer.weights) + row * gate_bytes + at;
-      return gpu::map_words(__ldg(reinterpret_cast<const uint2*>(from)), as_operand<Math>);
-    };
-    Weights weights;
+    const int64_t row = direction * units + min(unit, units - 1);
+    UnitWeights weights{};
+    if constexpr (kForward) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint2 low = load(low_unit, i), high = load(high_unit, i);
-      weights[i] = {low.x, high.x, low.y, high.y};
+      for (int i = 0; i < 4; ++i) {
+        if (i == kGap || unit >= units || depth >= gate_bytes) continue;
+        const int64_t at = (row * gates_of(kKind) + gate_of(i, kGap)) * gate_bytes + depth;
+        weights[i] = __ldg(static_cast<const uint2*>(layer.weights) + at / 8);
+      }
+    } else {
+      // After a conditional load the assembler would wait for its words, before it issued the next.
+      const int packets = kGates * gate_bytes / 16;
+#pragma unroll
+      for (int i = 0; i < 4; i += 2) {
+        const int packet = packet_at(depth + i * 32);
+        const uint4 words = load_packet(layer.weights, row * packets + min(packet, packets - 1));
+        const uint32_t mask = pinned(unit < units && packet < packets ? ~0U : 0U);
+        weights[i] = {words.x & mask, words.y & mask};
+        weights[i + 1] = {words.z & mask, words.w & mask};
+      }
     }
+#pragma unroll
+    for (uint2& words : weights.values) words = gpu::map_words(words, as_operand<Math>);
     return weights;
   }
 

@@ -60,7 +60,7 @@ struct Lengths {
 /// buffers are of the input's type unless they are called wide.
 struct Recurrence : Problem {
   Lengths lengths;
-  /// [D][units][4][outputs], which the backward pass has transposed.
+  /// [D][units][the cell's gates][outputs], which the backward pass has transposed.
   void* weights = nullptr;
   /// [D][outputs][units], which it has transposed too.
   void* projection = nullptr;

@@ -23,9 +23,6 @@ struct Factors {
   Matrix rows, weights;
   /// The sum that a GRU's weights lack. See GruCell.
   int gap = kGates;
-
-  /// The block of the weights' rows that gives a sum.
-  HOTLAYERS_HOST_DEVICE int gate_of(int sum) const { return sum >= gap ? sum - 1 : sum; }
 };
 
 /// Where one direction of one layer leaves its hidden state.
@@ -71,7 +68,7 @@ struct SingleWork {
       std::array<AlignedVector<Real, kWidth>, size_t{kRows}>& sums) const {
     std::array<AlignedVector<Stored, kWidth>, kRows> values;
     for (int sum = 0; sum < kRows; ++sum) {
-      values[sum] = matrix.read<Stored, kWidth>(row, order.gate_of(sum) * width + unit);
+      values[sum] = matrix.read<Stored, kWidth>(row, gate_of(sum, order.gap) * width + unit);
     }
     for (int sum = 0; sum < kRows; ++sum) {
       if (sum != order.gap) sums[sum] = sums[sum] + values[sum].template as<Real>();

@@ -153,7 +153,7 @@ class StagedStep {
     const int warp = gpu::warp_index();
     const int lane = gpu::lane_index();
     const int unit = first_unit_ + warp / kGates * kWarpUnits;
-    Weights weights(factors.weights, factors.gate_of(warp % kGates) * work_.width + unit,
+    Weights weights(factors.weights, gate_of(warp % kGates, factors.gap) * work_.width + unit,
                     work_.width - unit);
 
     const Matrix& rows = factors.rows;

@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kProductThreads, 1)
     // Past the last sequence or unit, and for the sum that the weights lack, lanes repeat a row.
     const auto sequence_of = [&](int index) { return min(warp_sequence + index, work.batch - 1); };
     const auto weights_of = [&](int index) {
-      return factors.gate_of(index / kWarpUnits) * work.width +
+      return gate_of(index / kWarpUnits, factors.gap) * work.width +
              min(first_unit + index % kWarpUnits, work.width - 1);
     };
     const int trips = ceil_div(factors.rows.columns, kTripDepth<T>);

@@ -9,6 +9,9 @@
 
 namespace hotlayers::lstm_detail {
 
+/// The neighbouring units of a thread's item, in a kernel that has the sums itself.
+inline constexpr int kPair = 2;
+
 /// Buffers of one step, each [D][B][its width], with the sequences in the order of their places.
 struct StepBuffers {
   /// The recurrent product's operand, which this step writes: the hidden state, or the gates'
@@ -174,8 +177,7 @@ struct CellStep : StepWork<kWidth, true> {
     using Real = typename Numerics::Real;
     const Item item = this->item_of(index);
     if (!item.is_active()) return clear<Numerics>(item);
-    finish<Numerics>(item, load<Numerics>(item),
-                     Each<Gates<Real>>::at(buffers.sums, item.in_buffers),
+    finish<Numerics>(item, load<Numerics>(item), load_sums<Real>(item),
                      biases_of<Real>(item.direction, item.unit));
   }
 
@@ -230,6 +232,15 @@ struct CellStep : StepWork<kWidth, true> {
     Each<Gates<Real>> sums;
     Each<Real> states, hidden;
   };
+
+  template <class Real>
+  HOTLAYERS_HOST_DEVICE Each<Gates<Real>> load_sums(const Item& item) const {
+    if (!layer.is_gru) return Each<Gates<Real>>::at(buffers.sums, item.in_buffers);
+    const auto found = Each<RecurrentGates<Real>>::at(buffers.sums, item.in_buffers);
+    Each<Gates<Real>> sums;
+    for (int i = 0; i < kWidth; ++i) sums[i] = found[i].with_gap();
+    return sums;
+  }
 
   template <class Cell, class T, class Real>
   HOTLAYERS_HOST_DEVICE static Results<Real> update(const Inputs<T, Real>& inputs,
@@ -348,7 +359,7 @@ struct CellGradStep : StepWork<kWidth, true> {
     const Results<T, Real> results = layer.is_gru ? update<GruCell<Numerics>>(inputs, total)
                                                   : update<LstmCell<Numerics>>(inputs, total);
     const auto gate_grads = this->without_padding(item, results.gate_grads, layer.units);
-    Each<Gates<T>>::at(buffers.operand, item.in_buffers) = gate_grads;
+    store_operand(item, gate_grads);
     Each<Gates<T>>::at(layer.gate_grads, item.in_rows) = gate_grads;
     // A GRU's state is its hidden state.
     void* states = layer.is_gru ? layer.hidden_states : layer.cell_states;
@@ -376,6 +387,17 @@ struct CellGradStep : StepWork<kWidth, true> {
     Each<Real> state_grads;
     Each<T> hidden;
   };
+
+  template <class T>
+  HOTLAYERS_HOST_DEVICE void store_operand(const Item& item, const Each<Gates<T>>& grads) const {
+    if (!layer.is_gru) {
+      Each<Gates<T>>::at(buffers.operand, item.in_buffers) = grads;
+      return;
+    }
+    Each<RecurrentGates<T>> recurrent;
+    for (int i = 0; i < kWidth; ++i) recurrent[i] = RecurrentGates<T>::of(grads[i]);
+    Each<RecurrentGates<T>>::at(buffers.operand, item.in_buffers) = recurrent;
+  }
 
   template <class Cell, class T, class Real>
   HOTLAYERS_HOST_DEVICE static Results<T, Real> update(const Inputs<T, Real>& inputs,

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <bit>
 #include <functional>
+#include <vector>
 
 #include "core/gemm.h"
+#include "ops/lstm/correlation.h"
 #include "ops/lstm/for_each.h"
 #include "ops/lstm/packing.h"
 
@@ -43,33 +45,75 @@ class StepProduct {
   std::function<void()> planned_;
 };
 
-std::span<std::byte> take_backward_workspace(Arena& arena, const Context& context,
-                                             const Problem& problem) {
-  if (context.device.is_cuda() && takes_whole_workspace(problem))
-    return arena.take_span(kWholeWorkspace);
-  return take_gemm_workspace(arena, context,
-                             int64_t{problem.directions} * problem.batch * problem.padded_outputs(),
-                             problem.padded_gates());
-}
+/// Adds what a backward step passes back to the hidden state's gradient.
+class PassBack {
+ public:
+  PassBack(const Context& context, const Recurrence& layer, const StepBuffers& buffers, int parts,
+           std::span<std::byte> workspace)
+      : context_(context), layer_(layer), partials_(buffers.sums), parts_(parts) {
+    const int64_t gates = layer.recurrent_gates();
+    const int64_t outputs = layer.padded_outputs();
+    Gemm gemm{.dtype = layer.dtype,
+              .a = {buffers.operand, layer.batch, gates},
+              .b = GemmOperand{layer.weights, outputs, gates}.transposed(),
+              .c = {parts > 1 ? partials_ : layer.hidden_states, layer.batch, outputs},
+              .batch = parts > 1 ? parts : layer.directions,
+              .wide_result = true,
+              .accumulate = parts == 1,
+              .workspace = workspace};
+    if (parts == 1) {
+      products_.emplace_back(context, gemm);
+      return;
+    }
+    gemm.a.columns = gemm.a.batch_stride = gemm.b.rows = gemm.b.batch_stride = gates / parts;
+    while (std::ssize(products_) < layer.directions) {
+      products_.emplace_back(context, gemm);
+      gemm.a.data = advance(gemm.a.data, layer.batch * gates, layer.dtype);
+      gemm.b.data = advance(gemm.b.data, outputs * gates, layer.dtype);
+    }
+  }
+
+  void run(int sequences) {
+    const int64_t outputs = layer_.padded_outputs();
+    void* to = layer_.hidden_states;
+    for (StepProduct& product : products_) {
+      product.run(sequences);
+      if (parts_ == 1) return;
+      for_each(context_, layer_.dtype,
+               AddParts{partials_, parts_, sequences * outputs, to, true, layer_.batch * outputs});
+      to = advance(to, layer_.batch * outputs, accumulator_type(layer_.dtype));
+    }
+  }
+
+ private:
+  const Context& context_;
+  const Recurrence& layer_;
+  void* partials_;
+  int parts_;
+  /// One for all the directions, or for the parts of each.
+  std::vector<StepProduct> products_;
+};
 
 }  // namespace
 
 Stepwise::Stepwise(Arena& arena, const Context& context, const Problem& problem, Pass pass,
                    const Config& config, const std::optional<Target>& target)
     : pass_(pass), config_(config) {
+  const bool forward = pass == Pass::kForward;
+  if (!forward && config.stepper == Stepper::kGemm) parts_ = backward_step_parts(problem);
   if (config_.stepper == Stepper::kCooperative && target) {
     cooperative_.emplace(problem, pass, config.columns, target->device);
   }
-  const bool forward = pass == Pass::kForward;
   const int64_t states = int64_t{problem.directions} * problem.batch;
   const int64_t outputs = problem.padded_outputs();
-  const int64_t operand = states * (forward ? outputs : problem.padded_gates());
+  const int64_t operand = states * (forward ? outputs : problem.recurrent_gates());
   const int64_t projected =
       problem.projects ? std::max<int64_t>(problem.padded_units(), outputs) : 0;
   int64_t sums = cooperative_ ? cooperative_->split.parts * states * outputs : 0;
+  if (parts_ > 1) sums = parts_ * outputs * problem.batch;
   if (forward) {
     const int few = problem.directions * std::min(problem.batch, kMostCooperativeSequences);
-    sums = std::max(states * problem.padded_gates(),
+    sums = std::max(states * problem.recurrent_gates(),
                     problem.projects && target ? kMostParts * outputs * few : 0);
   }
 
@@ -79,10 +123,11 @@ Stepwise::Stepwise(Arena& arena, const Context& context, const Problem& problem,
   buffers_ = {first, alternates ? take(arena, operand, problem.dtype) : first,
               take(arena, sums, wide), take(arena, states * projected, problem.dtype),
               take(arena, states * projected, wide)};
-  if (forward) {
+  if (forward || parts_ > 1) {
     gemm_workspace_ = take_gemm_workspace(arena, context, 0, 0);
   } else if (config.stepper == Stepper::kGemm) {
-    gemm_workspace_ = take_backward_workspace(arena, context, problem);
+    gemm_workspace_ =
+        take_gemm_workspace(arena, context, states * outputs, problem.recurrent_gates());
   }
 }
 
@@ -116,7 +161,8 @@ void Stepwise::forward_by_gemms(const Context& context, const Recurrence& layer)
   };
   StepBuffers buffers = buffers_;
   buffers.previous = buffers.operand;
-  auto recur = product(buffers.operand, layer.weights, buffers.sums, outputs, kGates * units);
+  auto recur =
+      product(buffers.operand, layer.weights, buffers.sums, outputs, layer.recurrent_gates());
   auto project = product(buffers.projection_operand, layer.projection, buffers.projection_sums,
                          units, outputs);
 
@@ -134,14 +180,7 @@ void Stepwise::forward_by_gemms(const Context& context, const Recurrence& layer)
 void Stepwise::backward_by_gemms(const Context& context, const Recurrence& layer) const {
   const int units = layer.padded_units();
   const int outputs = layer.padded_outputs();
-  StepProduct recur(context, {.dtype = layer.dtype,
-                              .a = {buffers_.operand, layer.batch, kGates * units},
-                              .b = GemmOperand{layer.weights, outputs, kGates * units}.transposed(),
-                              .c = {layer.hidden_states, layer.batch, outputs},
-                              .batch = layer.directions,
-                              .wide_result = true,
-                              .accumulate = true,
-                              .workspace = gemm_workspace_});
+  PassBack recur(context, layer, buffers_, parts_, gemm_workspace_);
   StepProduct unproject(context, {.dtype = layer.dtype,
                                   .a = {buffers_.projection_operand, layer.batch, outputs},
                                   .b = GemmOperand{layer.projection, units, outputs}.transposed(),
@@ -152,7 +191,7 @@ void Stepwise::backward_by_gemms(const Context& context, const Recurrence& layer
 
   // The product reaches sequences that have not joined yet, and must add nothing to their state.
   if (layer.lengths.of_sequences != nullptr) {
-    fill_states(context, layer, kGates * units, {buffers_.operand}, {});
+    fill_states(context, layer, layer.recurrent_gates(), {buffers_.operand}, {});
   }
   for (int index = layer.steps - 1; index >= 0; --index) {
     const Step step{layer, buffers_, index, layer.sequences_at(index)};

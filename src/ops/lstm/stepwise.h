@@ -27,6 +27,8 @@ class Stepwise {
   Pass pass_;
   Config config_;
   std::optional<CooperativePlan> cooperative_;
+  /// See backward_step_parts.
+  int parts_ = 1;
   StepBuffers buffers_{};
   std::span<std::byte> gemm_workspace_;
 };

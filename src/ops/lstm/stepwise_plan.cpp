@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "ops/lstm/memory_budget.h"
-
 namespace hotlayers::lstm_detail {
 namespace {
 
@@ -22,14 +20,18 @@ Tiling tiling_of(const Problem& problem, int units, int rows, int depth, int mos
 
 }  // namespace
 
-bool takes_whole_workspace(const Problem& problem) {
-  // From this depth on, a step can take twenty times as long without it, which outweighs memory.
-  constexpr int kDeep = 6144;
-  if (problem.dtype != DType::kFloat32) return false;
-  const int64_t weights =
-      int64_t{problem.directions} * problem.padded_gates() * problem.padded_outputs();
-  return problem.padded_gates() >= kDeep ||
-         spare_bytes(problem) - weights * size_of(problem.dtype) >= kWholeWorkspace;
+int backward_step_parts(const Problem& problem) {
+  if (problem.dtype != DType::kFloat32) return 1;
+  constexpr int kLeastDepth = 512;
+  constexpr int64_t kMostSums = 3 << 19;
+  const int64_t results = int64_t{problem.batch} * problem.padded_outputs();
+  // The rows of each part start at a multiple of 16 bytes.
+  const int most = 2 * gates_of(problem.cell());
+  for (int parts = most; parts > 1; --parts) {
+    const bool is_deep = problem.recurrent_gates() >= parts * kLeastDepth;
+    if (most % parts == 0 && is_deep && parts * results <= kMostSums) return parts;
+  }
+  return 1;
 }
 
 CooperativePlan::CooperativePlan(const Problem& problem, Pass pass, int columns,
@@ -40,11 +42,11 @@ CooperativePlan::CooperativePlan(const Problem& problem, Pass pass, int columns,
   const int units = problem.padded_units();
   const int outputs = problem.padded_outputs();
   if (forward || problem.projects)
-    whole = tiling_of(problem, units, forward ? kGates : 1, outputs, 0);
+    whole = tiling_of(problem, units, forward ? gates_of(problem.cell()) : 1, outputs, 0);
   // Four outputs stand for the gates of a unit, as a wide task reads less of the operand.
   if (!forward || problem.projects) {
-    split = tiling_of(problem, outputs / kGates, kGates, forward ? units : kGates * units,
-                      device.multiprocessors);
+    split = tiling_of(problem, outputs / kGates, kGates,
+                      forward ? units : problem.recurrent_gates(), device.multiprocessors);
   }
   blocks = std::min(std::max(whole.tasks, split.tasks), device.multiprocessors);
 

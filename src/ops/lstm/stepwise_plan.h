@@ -6,9 +6,9 @@
 
 namespace hotlayers::lstm_detail {
 
-/// What cuBLAS recommends. With less, it cannot split the deep float32 product of a backward step.
-inline constexpr int64_t kWholeWorkspace = 32 << 20;
-bool takes_whole_workspace(const Problem& problem);
+/// The product of a backward step is deep, and has few results. In float32, cuBLAS splits its depth
+/// only with 32 MiB of workspace. So it is given so many parts of the depth as a batch.
+int backward_step_parts(const Problem& problem);
 
 /// A cooperative block has a thread for the length of each sequence.
 inline constexpr int kMostCooperativeSequences = kProductThreads;

@@ -20,14 +20,12 @@ double estimate_reading(double all_bytes) { return all_bytes > kCachedBytes ? 0.
 
 double estimate_gemms(const Problem& problem, Pass pass, int sequences, const Target& target) {
   const int products = problem.projects ? 2 : 1;
-  const double weights =
-      1.0 * problem.directions * (kGates + products - 1) * problem.units * problem.outputs;
+  const double weights = 1.0 * problem.directions * (gates_of(problem.cell()) + products - 1) *
+                         problem.units * problem.outputs;
   const double bytes = weights * size_of(problem.dtype);
   const bool exact = target.is_exact(problem.dtype);
   const bool backward = pass == Pass::kBackward;
-  double latency = 7900 + (backward ? 2600 : 0) + (exact ? 5900 : 0);
-  if (exact && backward && !takes_whole_workspace(problem))
-    latency += 11.0 * problem.padded_gates() / products;
+  const double latency = 7900 + (backward ? 2600 : 0) + (exact ? 5900 : 0);
   // A cell's gates and output pass through device memory, so a wider type takes longer.
   const double cell_bytes =
       1.0 * sequences * problem.directions * problem.units * size_of(problem.dtype);
@@ -69,9 +67,9 @@ double estimate_fused(const Problem& problem, Pass pass, const FusedTile& tile, 
                       const Target& target) {
   const bool forward = pass == Pass::kForward;
   const int size = size_of(problem.dtype);
-  const int gates = forward ? gates_of(problem.cell()) : kGates;
+  const int gates = gates_of(problem.cell());
   const int width = tile.units * (forward ? gates : 1);
-  const int trips = ceil_div(problem.units * size * (forward ? 1 : kGates), 128 * tile.splits);
+  const int trips = ceil_div(problem.units * size * (forward ? 1 : gates), 128 * tile.splits);
   const int64_t multiprocessors = target.device.multiprocessors;
   const auto blocks = static_cast<double>(
       ceil_div(count_tiles(problem, tile, sequences) * tile.splits, multiprocessors));

@@ -6,7 +6,7 @@
 
 namespace hotlayers::lstm_detail {
 
-/// Each stepper that can run the problem, in each of its shapes.
+/// Each stepper that can run the problem, in each of its shapes. cuBLAS comes first.
 std::vector<Config> candidate_steppers(const Problem& problem, Pass pass, const Target& target);
 
 /// The nanoseconds for each layer.

@@ -24,11 +24,11 @@ TimeLoop::TimeLoop(Arena& arena, const Context& context, const Problem& whole, P
 }
 
 size_t TimeLoop::most_forward_bytes(const Context& context, const Problem& problem,
+                                    const std::optional<Target>& target,
                                     const std::optional<Config>& forced) {
   const Config stepwise{.gathers = may_gather(problem)};
   Arena persistent;
   const RowProducts products(persistent, context, problem, Pass::kForward, stepwise.gathers);
-  const std::optional<Target> target = target_of(context);
   if (target) {
     persistent.take(most_ring_bytes(problem, target->device));
     if (may_fold(problem)) {

@@ -23,6 +23,7 @@ class TimeLoop {
   /// Enough for the forward pass of this problem or a smaller one, by the `forced` config and by
   /// any that the rules could choose.
   static size_t most_forward_bytes(const Context& context, const Problem& problem,
+                                   const std::optional<Target>& target,
                                    const std::optional<Config>& forced);
 
   const Config& config() const { return config_; }

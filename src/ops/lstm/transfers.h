@@ -31,10 +31,9 @@ struct Axis {
     const int period = round_up(extent, kVectorWidth);
     return {groups * period, period, groups, extent, extent * stride, stride};
   }
-  /// From [gates][units] to [padded units][4]. The tensor lacks the sum `gap`, if that is below 4.
-  static Axis gates(int units, int64_t stride, int gap) {
-    return {
-        kGates * round_up(units, kVectorWidth), kGates, units, kGates, stride, units * stride, gap};
+  /// From [gates][units] to [padded units][sums]. The tensor lacks the sum `gap`, if we have it.
+  static Axis gates(int units, int64_t stride, int sums, int gap) {
+    return {sums * round_up(units, kVectorWidth), sums, units, sums, stride, units * stride, gap};
   }
   /// All axes of `view` but the last, of two or three, as one.
   static Axis leading(const ConstTensorView& view) {

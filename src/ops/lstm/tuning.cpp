@@ -290,11 +290,12 @@ Config choose_config(const Problem& problem, Pass pass, const Target& target, co
   // Gathering saves time that no estimate counts, and cuDNN has nothing like it.
   if (!fits || fastest.config.gathers || fits(fastest.config)) return fastest.config;
 
-  // Speed comes first, though the host's own time hides a small loss in a short call.
+  // Memory comes first, as long as we keep up with cuDNN, whose steps are those of the first
+  // stepper. The host's own time hides a small loss in a short call.
   constexpr double kMostSlowdown = 1.25;
   constexpr double kUnnoticed = 50000;
-  Timed best{fastest.config, kMostSlowdown * fastest.time + kUnnoticed};
-  add_windows(problem, all);
+  Timed best{fastest.config, kMostSlowdown * all.front().time + kUnnoticed};
+  if (pass == Pass::kBackward) add_windows(problem, all);
   for (const Timed& each : all) {
     if (each.time < best.time && fits(each.config)) best = each;
   }

@@ -22,7 +22,7 @@ std::vector<Plan> candidate_plans(const Problem& problem, Pass pass, const Targe
 using Fits = std::function<bool(const Config&)>;
 
 /// The shipped rules: the plan or the stepper with the least estimated time. One that `fits` is
-/// preferred, unless it is much slower.
+/// preferred, unless it is much slower than a step in cuBLAS.
 Config choose_config(const Problem& problem, Pass pass, const Target& target,
                      const Fits& fits = nullptr);
 

@@ -29,7 +29,8 @@ struct TileRow {
 template <class Math>
 class TripWeights {
  public:
-  /// Lane (g, t) names the tile's rows g and g + 8.
+  /// Lane (g, t) names the tile's rows g and g + 8. A GRU's gap takes another gate's weights, as
+  /// the cell drops its sum.
   __device__ void load(const Recurrence& layer, int direction, int trip, TileRow low_row,
                        TileRow high_row) {
     const int units = layer.padded_units();
@@ -37,8 +38,9 @@ class TripWeights {
     const int packet = 4 * trip + threadIdx.x % 4;
     // After a conditional load the assembler would wait for its words, before it issued the next.
     const auto load_row = [&](TileRow row) {
-      const int first =
-          ((direction * units + min(row.unit, units - 1)) * kGates + row.gate) * row_packets;
+      const int unit = direction * units + min(row.unit, units - 1);
+      const int gate = gate_of(row.gate, recurrent_gap(layer.cell()));
+      const int first = (unit * gates_of(layer.cell()) + gate) * row_packets;
       const uint4 words =
           __ldg(static_cast<const uint4*>(layer.weights) + first + min(packet, row_packets - 1));
       const uint32_t mask = pinned(row.unit < units && packet < row_packets ? ~0U : 0U);
