@@ -1,4 +1,4 @@
-"""Measures the figures of python/hotlayers/_accelerate/rules.py on this GPU, in half a minute.
+"""Measures the figures of python/hotlayers/_accelerate/rules on this GPU, in half a minute.
 
 It needs torchvision and scipy. Run it after a change to a convolution's kernels or its Python.
 """

@@ -68,12 +68,12 @@ def test_a_lone_layer_does_not_change_its_format_twice():
 def test_a_small_gain_is_not_worth_a_loss_on_a_slow_host(monkeypatch):
     convs, mode = [Conv(44, 44 * 56**2, 64, 64)], Mode("tf32", False, False)
     assert choose_convs(convs, mode, H100, True) is None
-    monkeypatch.setattr(rules, "_SLOW_HOST", 1)
+    monkeypatch.setattr(rules.conv, "_SLOW_HOST", 1)
     assert choose_convs(convs, mode, H100, True) == (True,)
 
 
 def test_frozen_norms_keep_torchs_layers_in_their_format(monkeypatch):
-    monkeypatch.setattr(rules, "batch_norm_pays", lambda *_: False)
+    monkeypatch.setattr(rules.conv, "batch_norm_pays", lambda *_: False)
     convs, mode = stage(128, 28, 128, blocks=12), Mode("tf32", True, False)
     assert choose_convs(convs, mode, H100, False) is not None
     assert choose_convs(convs, mode._replace(is_frozen=True), H100, False) is None

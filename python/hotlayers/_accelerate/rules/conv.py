@@ -1,53 +1,19 @@
-"""Where our kernels pay, and where the module's own code is faster.
-
-These are pure functions of a problem and a card. Times are microseconds on an H100.
-`scripts/fit_rules.py` refits the convolutions' tables and measures the host's times.
-The norms' figures and the LSTM's limits are bounds on sweeps of sizes and types.
-
-Other cards have not been timed. They get the portable path's figures, beside a cuDNN that had
-Hopper's instructions, which errs on the side of torch.
-"""
+"""The rules for a convolution with its batch norm, and for a batch norm alone."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-Precision = Literal["float16", "bfloat16", "tf32", "float32", "float64"]
-"""The precision of the matrix products. "float32" is without TF32."""
-
-
-class Card(NamedTuple):
-    takes_hopper_path: bool
-    multiprocessors: int
-
-
-class Mode(NamedTuple):
-    precision: Precision
-    is_training: bool
-    is_autocast: bool
-    is_frozen: bool = False
-    """It trains, but its batch norms use their running averages."""
-
-
-class Cost(NamedTuple):
-    device: float
-    host: float
-
-    def wall(self, host_slowdown: float = 1) -> float:
-        """Near the larger of the two. The smaller counts too, as other layers may tip the scale."""
-        return float((self.device**3 + (self.host * host_slowdown) ** 3) ** (1 / 3))
-
-
-_MARGIN = 1.15
-"""Our device times count for this much more, as the estimates are about a tenth off."""
-
-
-def _phase(is_training: bool) -> str:
-    return "training" if is_training else "inference"
-
-
-# Convolution with batch norm.
+from hotlayers._accelerate.rules.costs import (
+    COPY_HOST,
+    MARGIN,
+    Card,
+    Cost,
+    Mode,
+    Precision,
+    phase_of,
+)
 
 
 class Conv(NamedTuple):
@@ -173,7 +139,6 @@ _SLOW_HOST = 1.7
 """A slow host with the same card takes this many times as long."""
 _LEAST_SLOW_GAIN = {"inference": 1.03, "training": 0.97}
 """On such a host. In training, the rest of a step gives the host more time to catch up."""
-_COPY_HOST = {"inference": 14, "training": 30}
 _TORCH_TRANSPOSE, _OUR_TRANSPOSE = 7.0, 4.0
 """The time to change the memory format of a million elements, whose size hardly matters."""
 _FROZEN_NHWC_SLOWDOWN = 1.8
@@ -214,7 +179,7 @@ def choose_convs(
     """
     if mode.precision in ("float32", "float64"):
         return None
-    phase, format = _phase(mode.is_training), "nhwc" if is_channels_last else "nchw"
+    phase, format = phase_of(mode.is_training), "nhwc" if is_channels_last else "nchw"
     own = _total([_apart(conv, mode, format) for conv in convs])
     stock = _total([own, *(_carrier(each, mode, format) for each in carriers)])
     rest = [_carrier(each, mode, "nhwc") for each in carriers]
@@ -281,7 +246,7 @@ def _total(costs: Sequence[Cost]) -> Cost:
 
 
 def _conv_time(conv: Conv, mode: Mode, kernels: str, precision: str) -> float:
-    weights = _CONV_WEIGHTS[_phase(mode.is_training), kernels, precision]
+    weights = _CONV_WEIGHTS[phase_of(mode.is_training), kernels, precision]
     return sum(weight * term for weight, term in zip(weights, conv_terms(conv), strict=True))
 
 
@@ -294,14 +259,14 @@ def _carrier(carrier: Carrier, mode: Mode, format: str) -> Cost:
     kind, conv = carrier
     if kind != "pass":
         return (_torch_conv if kind == "conv" else _batch_norm)(conv, mode, format)
-    phase = _phase(mode.is_training)
+    phase = phase_of(mode.is_training)
     weight = _CONV_WEIGHTS[phase, "nhwc", mode.precision][3]
     return Cost(weight * conv.pixels * conv.shrink * conv.inputs / 1e6, _TORCH_PASS_HOST[phase])
 
 
 def _torch_conv(conv: Conv, mode: Mode, format: str) -> Cost:
     """Without its norm."""
-    phase = _phase(mode.is_training)
+    phase = phase_of(mode.is_training)
     host = _TORCH_CONV_HOST[phase] + _TORCH_CAST_HOST[phase] * mode.is_autocast
     if conv.groups == 1 or conv.groups != conv.inputs:
         both = _conv_time(conv, mode, format, mode.precision)
@@ -315,7 +280,7 @@ def _torch_conv(conv: Conv, mode: Mode, format: str) -> Cost:
 
 
 def _our_conv(conv: Conv, mode: Mode, card: Card) -> Cost:
-    is_tf32, phase = mode.precision == "tf32", _phase(mode.is_training)
+    is_tf32, phase = mode.precision == "tf32", phase_of(mode.is_training)
     path = "hopper" if card.takes_hopper_path and not is_tf32 else "portable"
     device = _conv_time(
         conv._replace(activates=False), mode, path, "tf32" if is_tf32 else "bfloat16"
@@ -325,7 +290,7 @@ def _our_conv(conv: Conv, mode: Mode, card: Card) -> Cost:
         weight = _CONV_WEIGHTS["inference", "nhwc", mode.precision][3]
         device += weight * conv.pixels * conv.outputs / 1e6
         host += _TORCH_PASS_HOST["inference"]
-    return Cost(device * _MARGIN, host)
+    return Cost(device * MARGIN, host)
 
 
 def _transposes(conv: Conv, mode: Mode, is_ours: bool) -> Cost:
@@ -340,7 +305,7 @@ def _transposes(conv: Conv, mode: Mode, is_ours: bool) -> Cost:
     count = conv.is_entry + conv.adds_from_outside + conv.is_exit
     # torch transposes the weight too.
     count += conv.taps > 1 and conv.inputs > conv.groups and not is_ours
-    return Cost(device, count * _COPY_HOST[_phase(mode.is_training)])
+    return Cost(device, count * COPY_HOST[phase_of(mode.is_training)])
 
 
 # Batch norm after a layer of torch's.
@@ -378,7 +343,7 @@ def batch_norm_pays(norm: BatchNorm, precision: Precision, is_training: bool) ->
     theirs, ours = _torch_batch_norm(conv, mode, "nhwc"), _our_batch_norm(conv, mode)
     slow_gain = theirs.wall(_SLOW_HOST) / ours.wall(_SLOW_HOST)
     is_gain = theirs.wall() / ours.wall() > _LEAST_GAIN["nhwc"]
-    return is_gain and slow_gain > _LEAST_SLOW_GAIN[_phase(is_training)]
+    return is_gain and slow_gain > _LEAST_SLOW_GAIN[phase_of(is_training)]
 
 
 def _batch_norm(conv: Conv, mode: Mode, format: str) -> Cost:
@@ -396,7 +361,7 @@ def _batch_norm(conv: Conv, mode: Mode, format: str) -> Cost:
 
 def _torch_batch_norm(conv: Conv, mode: Mode, format: str) -> Cost:
     """Its share of the convolutions' table. An output costs the convolution what an input does."""
-    phase = _phase(mode.is_training)
+    phase = phase_of(mode.is_training)
     weights, terms = _CONV_WEIGHTS[phase, format, mode.precision], conv_terms(conv)
     device = sum(weights[index] * terms[index] for index in (2, 3, 7, 8)) - weights[1] * terms[2]
     passes = conv.adds + conv.relu + conv.activates
@@ -408,164 +373,4 @@ def _our_batch_norm(conv: Conv, mode: Mode) -> Cost:
     """Its device time is counted from the bytes that its steps move."""
     passes = 8 + 3 * conv.adds if mode.is_training else 2 + conv.adds
     megabytes = conv.pixels * conv.outputs * (4 if mode.precision == "tf32" else 2) * passes / 1e6
-    return Cost(megabytes * _MEGABYTE * _MARGIN, _OUR_BATCH_NORM_HOST[_phase(mode.is_training)])
-
-
-# LayerNorm and RMSNorm.
-
-
-class Norm(NamedTuple):
-    is_rms: bool
-    rows: int
-    width: int
-    element_bytes: int
-    has_mixed_types: bool
-    """Then torch casts the input in a pass of its own."""
-    is_written_out: bool = False
-    """The model computes it step by step, and does not call torch's function."""
-    copies: bool = False
-    """We copy the input first."""
-
-
-class _NormFigures(NamedTuple):
-    our_megabyte: float
-    """Our time for each megabyte of the input."""
-    torch_slowdown: float
-    """The least, over widths and types."""
-    torch_thousand_rows: float
-    """It gives each row a block, however narrow or wide."""
-    our_host: float
-    torch_host: float
-
-
-_NORM_FIGURES = {
-    ("inference", "layer"): _NormFigures(0.73, 1.3, 1.1, 30, 18),
-    ("inference", "rms"): _NormFigures(0.73, 1.0, 0.6, 28, 17),
-    ("training", "layer"): _NormFigures(1.9, 1.65, 1.9, 136, 84),
-    ("training", "rms"): _NormFigures(1.9, 1.5, 1.2, 124, 75),
-}
-_TORCH_CAST_SLOWDOWN, _TORCH_UNALIGNED_SLOWDOWN = 2.5, 2.2
-_ONE_BLOCK_WIDTH, _PORTABLE_WIDE_SLOWDOWN = 8192, 1.7
-"""Our wider rows take several blocks, which meet more slowly without Hopper's clusters."""
-LEAST_NORM_BYTES = 2**23
-"""Most calls end at this test, which costs the host next to nothing."""
-_WRITTEN_OUT_SLOWDOWN = 2.5
-"""Counted, not timed. The square, its mean and the product move the rows five times to our two."""
-_LEAST_TIMED_WIDTH = 64
-_PLAN_HOST = 10
-"""The time to run a plan's guards and look up its choice, as measured with tensors on a CPU."""
-_LEAST_PLAN_MODULES, _MODULES_PER_NORM = 24, 3
-"""The module calls that cost as much as a plan, and as each norm in it that stays torch's."""
-_MOST_CHILD_SHARE = 0.8
-
-
-def plan_pays(modules: int, norms: int, largest_child: int) -> bool:
-    """Whether skipping these modules' calls repays a plan, even if none of its norms is ours.
-
-    A child that has most of them does as well, and its guards run while the device is at work.
-    """
-    is_large = modules >= _LEAST_PLAN_MODULES + _MODULES_PER_NORM * norms
-    return is_large and largest_child < _MOST_CHILD_SHARE * modules
-
-
-def norm_pays(norm: Norm, is_training: bool, card: Card) -> bool:
-    size = norm.rows * norm.width * norm.element_bytes
-    if norm.element_bytes > 4 or size < LEAST_NORM_BYTES:
-        return False
-    phase, kind = _phase(is_training), "rms" if norm.is_rms else "layer"
-    figures = _NORM_FIGURES[phase, kind]
-    device, host = size / 1e6 * figures.our_megabyte, figures.our_host
-    theirs = _torch_norm(norm, figures, device)
-    if norm.is_written_out:
-        if norm.width % 4 > 0 or norm.width < _LEAST_TIMED_WIDTH:  # We may be far from the floor.
-            return False
-        # Its five or more launches are taken to cost the host no more than our one call.
-        theirs = Cost(device * _WRITTEN_OUT_SLOWDOWN, host)
-        host += _PLAN_HOST
-    if norm.width > _ONE_BLOCK_WIDTH and not card.takes_hopper_path:
-        device *= _PORTABLE_WIDE_SLOWDOWN
-    if norm.copies:  # A copy moves as many bytes as a forward pass.
-        device += size / 1e6 * _NORM_FIGURES["inference", kind].our_megabyte
-        host += _COPY_HOST[phase]
-    return Cost(device * _MARGIN, host).wall() < theirs.wall()
-
-
-def _torch_norm(norm: Norm, figures: _NormFigures, our_device: float) -> Cost:
-    slowdown = max(
-        figures.torch_slowdown,
-        _TORCH_CAST_SLOWDOWN * norm.has_mixed_types,
-        _TORCH_UNALIGNED_SLOWDOWN * (norm.width % 4 > 0),
-    )
-    least = max(norm.rows, norm.width / 2) / 1e3 * figures.torch_thousand_rows
-    return Cost(max(our_device * slowdown, least), figures.torch_host)
-
-
-# LSTM and GRU.
-
-
-class Lstm(NamedTuple):
-    steps: int
-    batch: int
-    hidden: int
-    layers: int = 1
-    directions: int = 1
-    projects: bool = False
-    is_packed: bool = False
-    is_gru: bool = False
-
-
-class _LstmLimits(NamedTuple):
-    hidden: int
-    """Of wider recurrent weights, too little stays on the chip."""
-    projected_hidden: int
-    """cuDNN takes longer for a projection, so there we win for wider layers too."""
-    step_products: float
-    """Batch * directions * hidden². Beyond it a step fills the card, and cuDNN is as fast."""
-
-
-_LSTM_LIMITS = {
-    "float16": _LstmLimits(2048, 2048, 1.4e8),
-    "bfloat16": _LstmLimits(2048, 2048, 1.4e8),
-    "tf32": _LstmLimits(1536, 2048, 1e8),
-    "float32": _LstmLimits(1024, 1024, 1.7e7),
-}
-_TIMED_MULTIPROCESSORS = 132
-_CUDNN_PERSISTENT_HIDDEN = 128
-"""Up to here cuDNN has one launch for all steps too, unless it packs or projects."""
-_WEIGHTS_PER_STEP = 2**19
-"""We pack the weights on each call, and each step saves the time of this many."""
-_LEAST_PERSISTENT_STEPS, _LEAST_PACKED_STEPS, _LEAST_STEPS = 128, 32, 8
-"""Over all layers and directions. Shorter calls are bound by the host."""
-_GRU_SHARE = 3 / 4
-"""Our GRU costs what our LSTM does, and cuDNN's has this share of its LSTM's products. So the
-LSTM's limits apply to it with this margin."""
-
-
-def is_short_lstm(steps: int, hidden: int, is_training: bool) -> bool:
-    """Then it never pays, but under autocast. The steps are those of all layers and directions."""
-    is_quick = hidden <= _CUDNN_PERSISTENT_HIDDEN and not is_training
-    return steps < (_LEAST_PERSISTENT_STEPS if is_quick else _LEAST_STEPS)
-
-
-def lstm_pays(lstm: Lstm, mode: Mode, card: Card) -> bool:
-    if mode.precision == "float64":
-        return False
-    limits, share = _LSTM_LIMITS[mode.precision], card.multiprocessors / _TIMED_MULTIPROCESSORS
-    is_persistent = lstm.hidden <= _CUDNN_PERSISTENT_HIDDEN and not (
-        lstm.is_packed or lstm.projects
-    )
-    weights = lstm.directions * lstm.hidden**2
-    widest = limits.projected_hidden if lstm.projects else limits.hidden
-    if lstm.hidden**2 > widest**2 * min(share, 1):
-        return False
-    margin = _GRU_SHARE if lstm.is_gru else 1
-    if lstm.batch * weights > limits.step_products * share * margin and not is_persistent:
-        return False
-    if mode.is_autocast:  # There torch copies all weights into a new buffer on each call.
-        return True
-    steps = int(lstm.steps * lstm.layers * lstm.directions * margin)
-    if is_short_lstm(steps, lstm.hidden, mode.is_training) and not lstm.is_packed:
-        return False
-    if lstm.is_packed and steps < _LEAST_PACKED_STEPS:
-        return False
-    return weights <= _WEIGHTS_PER_STEP * lstm.steps * margin
+    return Cost(megabytes * _MEGABYTE * MARGIN, _OUR_BATCH_NORM_HOST[phase_of(mode.is_training)])
