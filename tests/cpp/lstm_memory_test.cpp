@@ -145,7 +145,7 @@ TEST(LstmMemory, AProjectionWiderThanHalfTheUnitsAddsOnlyItsWeightsToTheBudget) 
     return backward_budget(problem) - weights_size(problem) * size_of(problem.dtype);
   };
   EXPECT_LT(beside_weights(128), beside_weights(256));
-  EXPECT_EQ(beside_weights(500), beside_weights(256));
+  EXPECT_EQ(beside_weights(504), beside_weights(256));
 }
 
 TEST(LstmMemory, TheBudgetOutweighsAFasterLoopUnlessCudnnWouldWin) {
@@ -247,11 +247,13 @@ TEST(LstmMemory, ALayerWithBiasesHasItsOwnCachedChoice) {
   }
 }
 
-TEST(LstmMemory, ABatchThatWePackHasABudgetForItsPackedOutput) {
+TEST(LstmMemory, ABatchThatWePackHasABudgetForItsPackedCopies) {
   Problem problem = lstm_problem(DType::kFloat16, 8, 256, 2);
+  problem.is_packed = true;
+  problem.packed_rows = 1000;
   const int64_t plain = backward_budget(problem);
   problem.skips_padding = true;
-  EXPECT_EQ(backward_budget(problem) - plain, 250 * 8 * 2 * 256 * 2);
+  EXPECT_EQ(backward_budget(problem) - plain, 1000 * (problem.inputs + 2 * 2 * 256) * 2);
 }
 
 TEST(LstmMemory, ABackwardPassThatOverlapsTakesHardlyMoreMemory) {

@@ -10,8 +10,8 @@ namespace hotlayers::lstm_detail {
 namespace {
 
 /// Whether each layer is done with its loop before it finds any other gradient.
-bool runs_alone(const Problem& problem, const TimeLoop& loop) {
-  return loop.config().overlap == 1 && loop.window() >= problem.steps;
+bool runs_alone(const TimeLoop& loop) {
+  return loop.config().overlap == 1 && loop.windows().size() == 1;
 }
 
 bool lacks_room_for_weights(const Problem& problem) {
@@ -28,7 +28,7 @@ BackwardBuffers::BackwardBuffers(Arena& arena, const Context& context, const Pro
       hidden_grad(arena, problem, problem.outputs),
       cell_grad(arena, problem, problem.units),
       loop(arena, context, problem, Pass::kBackward, choice),
-      is_lean(runs_alone(problem, loop) && lacks_room_for_weights(problem)),
+      is_lean(runs_alone(loop) && lacks_room_for_weights(problem)),
       weight_grads(problem),
       widest(
           std::max(problem.widest_inputs(), problem.directions * PreviousOutputs::width(problem))) {
@@ -38,7 +38,7 @@ BackwardBuffers::BackwardBuffers(Arena& arena, const Context& context, const Pro
   while (std::ssize(weights) < loop.config().overlap) {
     weights.emplace_back(arena, problem, Pass::kBackward);
   }
-  Arena after_loop = runs_alone(problem, loop) ? loop.idle_memory() : arena;
+  Arena after_loop = runs_alone(loop) ? loop.idle_memory() : arena;
   // The loop of a lone layer reads the caller's gradient, and so needs no operands.
   const bool loop_reads_operands = problem.layers > 1 || problem.skips_padding;
   if (!loop_reads_operands) operands = take(after_loop, problem.rows() * widest, problem.dtype);
@@ -50,7 +50,7 @@ BackwardBuffers::BackwardBuffers(Arena& arena, const Context& context, const Pro
   arena.cover(for_grads);
 
   const int64_t rows =
-      problem.directions * problem.rows_before(std::min(loop.window(), problem.steps));
+      problem.directions * std::ranges::max(loop.windows(), {}, &Window::rows).rows;
   const int64_t projected_rows = problem.projects ? rows : 0;
   for (const LoopWeights& own : weights) {
     Arena for_input = is_lean ? after_loop : arena;

@@ -6,21 +6,29 @@
 namespace hotlayers::lstm_detail {
 namespace {
 
-/// Up to this width cuDNN has another kernel, which takes more than any config of ours.
-constexpr int kNarrowUnits = 128;
 constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
+/// Above this many steps, cuDNN holds less for each row.
+constexpr int kShortSteps = 128;
+
+/// There cuDNN has another kernel, which takes more than any config of ours.
+bool is_persistent_in_cudnn(const Problem& problem) {
+  constexpr int kMostUnits = 128;
+  return problem.units <= kMostUnits && !problem.is_packed && !problem.projects;
+}
 
 int64_t cudnn_scratch_bytes(const Problem& problem) {
   constexpr int64_t kOfALoop = 7872 << 10;
   return kOfALoop * problem.layers * problem.directions;
 }
 
-/// The elements that cuDNN holds for each row, beyond those of our reserve.
-int64_t elements_per_row(const Problem& problem) {
-  constexpr int kShortSteps = 128;
+/// No wider projection was measured.
+int64_t projected_units(const Problem& problem) {
+  return problem.projects ? std::min(problem.outputs, problem.units / 2) : 0;
+}
+
+int64_t cudnn_padded_row(const Problem& problem) {
   const int64_t units = problem.units;
-  // No wider projection was measured.
-  const int64_t projected = problem.projects ? std::min(problem.outputs, problem.units / 2) : 0;
+  const int64_t projected = projected_units(problem);
   const int64_t common = problem.inputs + projected * problem.directions * (3 * problem.layers + 1);
   if (problem.directions > 1) return common + 14 * units;
   const int64_t second_input = problem.layers == 1 ? std::min(problem.inputs, problem.units) : 0;
@@ -29,19 +37,35 @@ int64_t elements_per_row(const Problem& problem) {
   return common + 4 * units + second_input - projected;
 }
 
+int64_t cudnn_packed_row(const Problem& problem) {
+  const int64_t units = problem.units;
+  const int64_t projected = 4 * projected_units(problem) * problem.directions;
+  const int64_t one_way = problem.steps <= kShortSteps ? 4 * units : 3 * units;
+  const int64_t in_loop = projected + (problem.directions > 1 ? 12 * units : one_way);
+  // If we pack a padded batch, torch's caller would hold its input, output and gradient packed too.
+  const int64_t copies = problem.inputs + int64_t{2} * problem.directions * problem.outputs;
+  return std::max(in_loop, problem.inputs + units / 2) + (problem.skips_padding ? copies : 0);
+}
+
+/// The elements that cuDNN holds for each row, beyond those of our reserve, whose units are padded.
+int64_t elements_per_row(const Problem& problem) {
+  const int64_t padding = int64_t{problem.layers} * problem.directions *
+                          ((kGates + 1) * (problem.padded_units() - problem.units) +
+                           (problem.padded_outputs() - problem.outputs));
+  return (problem.is_packed ? cudnn_packed_row(problem) : cudnn_padded_row(problem)) - padding;
+}
+
 }  // namespace
 
 // cuDNN has a copy of all the weights, scratch memory for each loop, and its rows and states. The
-// figures are lower bounds, fitted to torch 2.11's peaks at 400 shapes on Hopper.
+// figures are lower bounds, fitted to torch 2.11's peaks at thousands of shapes on Hopper.
 int64_t backward_budget(const Problem& problem) {
-  if (problem.units <= kNarrowUnits) return kUnlimited;
+  if (is_persistent_in_cudnn(problem)) return kUnlimited;
   const int64_t loops = int64_t{problem.layers} * problem.directions;
   const int64_t states = loops * problem.batch * problem.units * (problem.is_gru ? 8 : 12);
-  // If we pack a padded batch, torch's caller would have to hold its packed output too.
-  const int64_t row =
-      elements_per_row(problem) + (problem.skips_padding ? problem.padded_inputs(1) : 0);
-  return cudnn_scratch_bytes(problem) +
-         (weights_size(problem) + problem.rows() * row + states) * size_of(problem.dtype);
+  const int64_t elements =
+      weights_size(problem) + problem.rows() * elements_per_row(problem) + states;
+  return cudnn_scratch_bytes(problem) + elements * size_of(problem.dtype);
 }
 
 int64_t spare_bytes(const Problem& problem) {
@@ -60,7 +84,7 @@ int64_t spare_bytes(const Problem& problem) {
 
 // The weights' gradients do not exist yet, so there is room for a second copy of the weights.
 int64_t forward_budget(const Problem& problem) {
-  if (problem.units <= kNarrowUnits) return kUnlimited;
+  if (is_persistent_in_cudnn(problem)) return kUnlimited;
   const int64_t cells = problem.rows() * problem.directions * problem.units;
   return cudnn_scratch_bytes(problem) +
          (2 * weights_size(problem) + 3 * cells) * size_of(problem.dtype);

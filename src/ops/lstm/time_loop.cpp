@@ -2,15 +2,38 @@
 
 #include <algorithm>
 #include <functional>
+#include <span>
 
 namespace hotlayers::lstm_detail {
+namespace {
+
+/// Layers that overlap keep in step. Other windows are there to save memory, so a packed batch's
+/// have equal shares of its rows, most of which come early.
+std::vector<Window> cut_windows(const Problem& problem, const Config& config) {
+  if (config.window == 0 || config.window >= problem.steps) {
+    return {{0, problem.steps, problem.rows()}};
+  }
+  const bool by_rows = problem.is_packed && config.overlap == 1;
+  const int64_t share = ceil_div(problem.rows() * config.window, int64_t{problem.steps});
+  std::vector<Window> windows{{}};
+  for (int step = 0, sequences = problem.batch; step < problem.steps; ++step) {
+    if (by_rows ? windows.back().rows >= share : step - windows.back().first == config.window) {
+      windows.push_back({step, step, 0});
+    }
+    while (sequences > 0 && problem.rows_of_sequence(sequences - 1) <= step) --sequences;
+    ++windows.back().end;
+    windows.back().rows += sequences;
+  }
+  return windows;
+}
+
+}  // namespace
 
 TimeLoop::TimeLoop(Arena& arena, const Context& context, const Problem& whole, Pass pass,
                    const LoopChoice& choice)
     : pass_(pass),
       config_(choice.config),
-      window_(
-          std::max(std::min(config_.window > 0 ? config_.window : whole.steps, whole.steps), 1)),
+      windows_(cut_windows(whole, config_)),
       products_(arena, context, whole, pass, config_.gathers),
       idle_memory_(arena) {
   if (config_.folds) folded_.emplace(arena, products_, whole, pass, config_.overlap);
@@ -47,16 +70,16 @@ void TimeLoop::run(const Context& context, const Wave& stack,
   for (const Recurrence& layer : stack) {
     if (folded_) folded_->fold(context, layer);
   }
-  const int steps = stack.layers[0].steps;
   // The backward pass's buffers hold no more than a window, even for a layer that is left over.
-  const int window = stack.size == 1 && pass_ == Pass::kForward ? steps : window_;
-  const int windows = ceil_div(steps, window);
+  const Window whole{0, stack.layers[0].steps, stack.layers[0].rows()};
+  const auto cuts = stack.size == 1 && pass_ == Pass::kForward ? std::span(&whole, 1) : windows_;
+  const auto windows = static_cast<int>(cuts.size());
   const bool descends = stack.layers[0].reverse_only != (pass_ == Pass::kBackward);
   for (int lead = 0; lead < windows + stack.size - 1; ++lead) {
     Wave wave;
     for (int i = std::max(lead - windows + 1, 0); i < std::min(lead + 1, stack.size); ++i) {
-      const int first = (descends ? windows - 1 - (lead - i) : lead - i) * window;
-      Recurrence part = stack.layers.at(i).window(first, first + std::min(window, steps - first));
+      const Window& window = cuts[descends ? windows - 1 - (lead - i) : lead - i];
+      Recurrence part = stack.layers.at(i).window(window.first, window.end);
       enter(part);
       wave.add(part);
     }

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <optional>
+#include <vector>
 
 #include "core/workspace.h"
 #include "ops/lstm/folded_projection.h"
@@ -13,6 +14,12 @@
 #include "ops/lstm/stepwise.h"
 
 namespace hotlayers::lstm_detail {
+
+/// The steps from `first` to before `end`.
+struct Window {
+  int first, end;
+  int64_t rows;
+};
 
 /// Runs one pass's loops over time, by a persistent kernel or step by step.
 class TimeLoop {
@@ -34,8 +41,8 @@ class TimeLoop {
   /// own after a layer's last window.
   Arena idle_memory() const { return idle_memory_; }
 
-  /// The most steps that one window has.
-  int window() const { return window_; }
+  /// They follow each other in time, and there is at least one.
+  const std::vector<Window>& windows() const { return windows_; }
 
   /// Takes a stack of layers through time, each a window behind the one before it. `enter` sees
   /// each window before its loop, and `leave` after it.
@@ -48,7 +55,7 @@ class TimeLoop {
 
   Pass pass_;
   Config config_;
-  int window_;
+  std::vector<Window> windows_;
   RowProducts products_;
   Arena idle_memory_;
   std::optional<FoldedProjection> folded_;

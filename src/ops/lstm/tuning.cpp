@@ -1,9 +1,12 @@
 #include "ops/lstm/tuning.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
+#include <limits>
 #include <optional>
+#include <utility>
 
 #include "ops/lstm/estimates.h"
 #include "ops/sparse_conv/task.h"
@@ -226,6 +229,7 @@ struct Timed {
   Config config;
   /// The nanoseconds for each layer.
   double time;
+  int64_t ring_bytes = 0;
 };
 
 std::vector<Timed> time_candidates(const Problem& problem, Pass pass, const Target& target) {
@@ -236,10 +240,27 @@ std::vector<Timed> time_candidates(const Problem& problem, Pass pass, const Targ
   }
   const double folding = problem.projects ? estimate_folding(problem, pass, target) : 0;
   for (const Plan& plan : candidate_plans(problem, pass, target)) {
-    all.push_back(
-        {static_cast<const Config&>(plan), estimate(problem, pass, plan, target) + folding});
+    all.push_back({static_cast<const Config&>(plan),
+                   estimate(problem, pass, plan, target) + folding, plan.ring_bytes()});
   }
   return all;
+}
+
+/// Of plans with the same overlap, a slower one can only save memory by a smaller ring.
+void drop_plans_that_save_nothing(std::vector<Timed>& all) {
+  std::ranges::stable_sort(all, {}, &Timed::time);
+  std::array<int64_t, kMaxOverlap + 1> least_ring{};
+  least_ring.fill(std::numeric_limits<int64_t>::max());
+  std::vector<Timed> kept;
+  for (const Timed& each : all) {
+    if (each.config.scope != Scope::kStepwise) {
+      int64_t& least = least_ring.at(each.config.overlap);
+      if (each.ring_bytes >= least) continue;
+      least = each.ring_bytes;
+    }
+    kept.push_back(each);
+  }
+  all = std::move(kept);
 }
 
 /// Layers that run one way may go back in windows, and then hold the gates' gradients of one alone.
@@ -294,12 +315,14 @@ Config choose_config(const Problem& problem, Pass pass, const Target& target, co
   // stepper. The host's own time hides a small loss in a short call.
   constexpr double kMostSlowdown = 1.25;
   constexpr double kUnnoticed = 50000;
-  Timed best{fastest.config, kMostSlowdown * all.front().time + kUnnoticed};
+  const double longest = kMostSlowdown * all.front().time + kUnnoticed;
+  drop_plans_that_save_nothing(all);
   if (pass == Pass::kBackward) add_windows(problem, all);
+  std::ranges::stable_sort(all, {}, &Timed::time);
   for (const Timed& each : all) {
-    if (each.time < best.time && fits(each.config)) best = each;
+    if (each.time < longest && fits(each.config)) return each.config;
   }
-  return best.config;
+  return fastest.config;
 }
 
 }  // namespace hotlayers::lstm_detail

@@ -50,10 +50,8 @@ WeightGrads::WeightGrads(Arena& arena, const Context& context, const Problem& pr
   if (piece_bytes > 0) results_[0][0] = take(arena, largest_piece, wide);
 
   size_t partials = 0;
-  for (int first = 0, end = 0; first < problem.steps; first = end) {
-    end += std::min(loop.window(), problem.steps - first);
-    const int64_t rows = problem.rows_before(end) - problem.rows_before(first);
-    partials = std::max(partials, most_partial_bytes(context, loop.products(), rows));
+  for (const Window& window : loop.windows()) {
+    partials = std::max(partials, most_partial_bytes(context, loop.products(), window.rows));
   }
   partials_ = arena.take_span(partials);
 }
