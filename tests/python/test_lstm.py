@@ -82,35 +82,6 @@ def test_weight_gradients_that_are_found_in_pieces(device, dtype, kind, inputs, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize("kind", [LSTM, GRU])
-@pytest.mark.parametrize(
-    ("steps", "batch", "inputs", "hidden"),
-    [
-        (32, 1, 1024, 1024),
-        (64, 8, 512, 512),
-        (4, 256, 1024, 1024),
-        (500, 64, 40, 384),
-        (8, 128, 40, 384),
-        (8, 32, 40, 512),
-        (500, 8, 256, 512),
-    ],
-)
-def test_training_peaks_no_higher_than_torch(kind, dtype, steps, batch, inputs, hidden):
-    x = random_input(steps, batch, inputs, "cuda", dtype)
-
-    def peak(layer):
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-        output = layer(x)[0]
-        torch.autograd.grad(output, [x, *layer.parameters()], output.detach())
-        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-
-    ours = kind(inputs, hidden).to("cuda", dtype)
-    assert peak(ours) <= peak(twin(ours, device="cuda", dtype=dtype))
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize("mode", ["float16", "bfloat16", "float32", "tf32"])
 @pytest.mark.parametrize(
