@@ -1,5 +1,6 @@
 // The memory of a backward pass follows from its sizes and the card's facts, so this needs no GPU.
 
+#include <cmath>
 #include <set>
 
 #include "cards.h"
@@ -178,6 +179,63 @@ TEST(LstmMemory, EveryBackwardPassKeepsItsBudget) {
     EXPECT_LE(step.workspace(step.chosen()), backward_budget(step.problem()))
         << step << ": " << step.chosen();
   }
+}
+
+/// Sequence i, counted from 1, has steps / i^`fall` steps.
+class PackedBatch {
+ public:
+  PackedBatch(const Problem& padded, double fall) : problem_(padded) {
+    for (int i = 1; i <= padded.batch; ++i) {
+      lengths_.push_back(std::max(static_cast<int>(padded.steps / std::pow(i, fall)), 1));
+      problem_.packed_rows += lengths_.back();
+    }
+    problem_.is_packed = true;
+    problem_.packed_lengths = Integers(lengths_);
+  }
+
+  const Problem& problem() const { return problem_; }
+
+ private:
+  Problem problem_;
+  std::vector<int32_t> lengths_;
+};
+
+TEST(LstmMemory, APackedBatchsWindowsShareOutItsRowsUnlessLayersOverlap) {
+  const PackedBatch batch(TrainingStep{kLstm, kHalf, 8, 8, 8, 8, 2}.problem(), 1);
+  const auto windows = [&](int overlap) {
+    Arena arena;
+    const TimeLoop loop(arena, kOnACard, batch.problem(), Pass::kBackward,
+                        {{.overlap = overlap, .window = 4}});
+    std::string all;
+    for (const auto [first, end, rows] : loop.windows()) all += concat(Dims{first, end, rows});
+    return all;
+  };
+  // The lengths are 8, 4, 2, 2, 1, 1, 1 and 1.
+  EXPECT_EQ(windows(1), "[0, 2, 12][2, 8, 8]");
+  EXPECT_EQ(windows(2), "[0, 4, 16][4, 8, 4]");
+}
+
+TEST(LstmMemory, APackedBatchKeepsItsBudget) {
+  std::mt19937 random(10);
+  int cut = 0;
+  for (int trial = 0; trial < 3000; ++trial) {
+    const int units = 8 * draw_size(random, 7);
+    const TrainingStep step{static_cast<Layer>(trial % 3),
+                            static_cast<Math>(trial / 3 % 3),
+                            16 + draw_size(random, 9),
+                            draw_size(random, 10),
+                            draw_size(random, 9),
+                            24 + units,
+                            1 + trial % 5 / 3,
+                            trial % 8 == 0 ? 2 : 1};
+    const PackedBatch batch(step.problem(), trial % 4 * 0.25);
+    const LoopChoice choice = choose_backward_loop(kOnACard, batch.problem(), step.target());
+    cut += choice.config.window > 0 && step.units <= 128 ? 1 : 0;
+    EXPECT_LE(measure<BackwardBuffers>(kOnACard, batch.problem(), choice, true),
+              backward_budget(batch.problem()))
+        << step << ", fall " << trial % 4 << ": " << choice.config;
+  }
+  EXPECT_GT(cut, 30);
 }
 
 TEST(LstmMemory, AForwardPassInTrainingPeaksBelowTorchsBackwardPass) {

@@ -248,7 +248,7 @@ std::vector<Timed> time_candidates(const Problem& problem, Pass pass, const Targ
 
 /// Of plans with the same overlap, a slower one can only save memory by a smaller ring.
 void drop_plans_that_save_nothing(std::vector<Timed>& all) {
-  std::ranges::stable_sort(all, {}, &Timed::time);
+  std::ranges::sort(all, {}, &Timed::time);
   std::array<int64_t, kMaxOverlap + 1> least_ring{};
   least_ring.fill(std::numeric_limits<int64_t>::max());
   std::vector<Timed> kept;
@@ -318,7 +318,7 @@ Config choose_config(const Problem& problem, Pass pass, const Target& target, co
   const double longest = kMostSlowdown * all.front().time + kUnnoticed;
   drop_plans_that_save_nothing(all);
   if (pass == Pass::kBackward) add_windows(problem, all);
-  std::ranges::stable_sort(all, {}, &Timed::time);
+  std::ranges::sort(all, {}, &Timed::time);
   for (const Timed& each : all) {
     if (each.time < longest && fits(each.config)) return each.config;
   }
