@@ -120,16 +120,16 @@ TEST(LstmMemory, AStackThatRunsOneWayGoesBackInWindowsIfItMust) {
 }
 
 TEST(LstmMemory, OnlyALayerThatRunsOneWayAndAloneIsCutIntoMoreWindows) {
-  const auto windows_offered = [](int directions, int overlap) {
+  const auto windows_offered = [](int directions, int overlap, Pass pass = Pass::kBackward) {
     Problem problem = lstm_problem(DType::kFloat16, 1, 128, directions);
     problem.steps = 1000;
     problem.layers = overlap;
     std::set<std::string> offered;
-    choose_config(problem, Pass::kBackward, {kH100}, [&](const Config& config) {
+    choose_config(problem, pass, {kH100}, [&](const Config& config) {
       if (config.overlap == overlap && config.window > 0) offered.insert(concat(config));
       return false;
     });
-    for (const Plan& plan : candidate_plans(problem, Pass::kBackward, {kH100})) {
+    for (const Plan& plan : candidate_plans(problem, pass, {kH100})) {
       offered.erase(concat(plan));
     }
     return offered.size();
@@ -137,6 +137,7 @@ TEST(LstmMemory, OnlyALayerThatRunsOneWayAndAloneIsCutIntoMoreWindows) {
   EXPECT_GT(windows_offered(1, 1), 0);
   EXPECT_EQ(windows_offered(2, 1), 0);
   EXPECT_EQ(windows_offered(1, 2), 0);
+  EXPECT_EQ(windows_offered(1, 1, Pass::kForward), 0);
 }
 
 TEST(LstmMemory, AProjectionWiderThanHalfTheUnitsAddsOnlyItsWeightsToTheBudget) {
@@ -269,13 +270,29 @@ TEST(LstmMemory, AForwardPassInTrainingPeaksBelowTorchsBackwardPass) {
 }
 
 TEST(LstmMemory, AForwardPassThatMayGatherHasRoomForAnyConfig) {
-  Problem problem = TrainingStep{kProjected, kHalf, 50, 16, 8, 2048}.problem();
-  problem.outputs = 64;
-  problem.steps = 300;
+  Problem problem = TrainingStep{kGru, kTf32, 50, 8, 8192, 512, 4}.problem();
+  const auto bytes = [&](bool is_training) {
+    return ForwardRoom(kOnACard, problem, Target{kH100}, {}, is_training).bytes();
+  };
+  EXPECT_LT(bytes(true), bytes(false));
   problem.has_device_lengths = true;
-  ASSERT_TRUE(may_gather(problem));
-  EXPECT_EQ(ForwardRoom(kOnACard, problem, Target{kH100}, {}, true).bytes(),
-            ForwardRoom(kOnACard, problem, Target{kH100}, {}, false).bytes());
+  EXPECT_EQ(bytes(true), bytes(false));
+}
+
+TEST(LstmMemory, AForwardPassHasRoomForItsStepperWhateverTheBudget) {
+  const Problem problem = TrainingStep{kLstm, kHalf, 2, 8192, 8, 512}.problem();
+  const size_t stepper = measure<ForwardLoop>(kOnACard, problem, LoopChoice{{}, Target{kH100}});
+  ASSERT_GT(stepper, forward_budget(problem));
+  EXPECT_EQ(ForwardRoom(kOnACard, problem, Target{kH100}, {}, true).bytes(), stepper);
+}
+
+TEST(LstmMemory, InputWeightsAreCutOnlyInTheFirstLayer) {
+  const Problem problem = TrainingStep{kGru, kHalf, 2, 1, 8192, 512, 2, 2}.problem();
+  constexpr int64_t kColumnBytes = int64_t{2} * kGates * 512 * 2;
+  Arena arena;
+  EXPECT_EQ(InputWeights(arena, problem).columns, 8192);
+  EXPECT_EQ(InputWeights(arena, problem, 3000 * kColumnBytes).columns, 2816);
+  EXPECT_EQ(InputWeights(arena, problem, 300 * kColumnBytes).columns, 1024);
 }
 
 TEST(LstmMemory, RowsThatAreGatheredStayGatheredAndHaveNoWindows) {
