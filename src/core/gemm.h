@@ -35,6 +35,15 @@ struct Gemm {
   bool wide_result = false;
   bool accumulate = false;
   std::span<std::byte> workspace;
+
+  /// One product as a batch, with an equal part of the depth each. It leaves wide [parts][c].
+  Gemm in_parts(int parts, void* partials) const {
+    Gemm split{dtype, a, b, {partials, c.rows, c.columns}, parts, true, false, workspace};
+    split.a.columns = split.b.rows = a.columns / parts;
+    split.a.batch_stride = split.a.columns * a.column_stride;
+    split.b.batch_stride = split.b.rows * b.row_stride;
+    return split;
+  }
 };
 
 /// The workspace worth giving to products of this depth, with this many results in all.

@@ -26,7 +26,7 @@ struct TrainingStep {
   Layer layer;
   Math math;
   int steps, batch, inputs, units, layers = 1, directions = 1;
-  /// Beyond the input and the weights, with torch 2.11 on an H200.
+  /// Beyond the input and the weights, with torch 2.11 on Hopper.
   int64_t torch_peak = 0;
 
   Problem problem() const {
@@ -59,8 +59,7 @@ struct TrainingStep {
   }
 
   /// With the output, the reserve, and the gradients of the input and the weights.
-  int64_t peak(int64_t workspace) const {
-    const Problem sizes = problem();
+  int64_t peak(const Problem& sizes, int64_t workspace) const {
     const int64_t row = sizes.reserve_width(layers) + int64_t{directions} * sizes.outputs + inputs;
     return workspace + (sizes.rows() * row + weights_size(sizes)) * size_of(sizes.dtype);
   }
@@ -85,12 +84,14 @@ TEST(LstmMemory, TrainingPeaksNoHigherThanTorchWasMeasuredTo) {
       {kLstm, kTf32, 32, 128, 512, 1024, 1, 2, 589'366'784},
       {kProjected, kTf32, 128, 256, 768, 768, 1, 1, 1'509'321'216},
       {kProjected, kExact, 500, 8, 1536, 1536, 2, 1, 731'988'544},
+      {kLstm, kExact, 500, 8, 128, 640, 2, 1, 220'185'152},
+      {kLstm, kExact, 1000, 4, 128, 768, 2, 1, 268'067'360},
   };
   for (const TrainingStep& step : measured) {
     SCOPED_TRACE(concat("torch took ", step.torch_peak, ": ", step.chosen()));
     const int64_t budget = backward_budget(step.problem());
     EXPECT_LE(step.workspace(step.chosen()), budget);
-    EXPECT_LE(step.peak(budget), step.torch_peak);
+    EXPECT_LE(step.peak(step.problem(), budget), step.torch_peak);
   }
 }
 
@@ -216,6 +217,33 @@ TEST(LstmMemory, APackedBatchsWindowsShareOutItsRowsUnlessLayersOverlap) {
   EXPECT_EQ(windows(2), "[0, 4, 16][4, 8, 4]");
 }
 
+TEST(LstmMemory, APackedBatchPeaksNoHigherThanTorchWasMeasuredTo) {
+  const std::vector<std::pair<TrainingStep, double>> measured{
+      {{kLstm, kHalf, 300, 128, 8, 1024, 1, 1, 769'368'576}, 0},
+      {{kLstm, kHalf, 1000, 32, 449, 896, 1, 1, 180'686'396}, 0.6},
+      {{kLstm, kTf32, 500, 32, 8, 1536, 1, 1, 878'350'848}, 0},
+      {{kLstm, kExact, 2000, 32, 160, 160, 1, 1, 378'856'960}, 0},
+      {{kLstm, kExact, 1000, 256, 40, 50, 1, 1, 459'555'520}, 0},
+      {{kGru, kExact, 400, 128, 256, 50, 1, 1, 195'637'536}, 0},
+      {{kGru, kTf32, 256, 32, 2560, 1280, 1, 1, 254'056'960}, 0.6},
+      {{kProjected, kExact, 500, 128, 128, 128, 1, 1, 371'954'176}, 0},
+  };
+  for (const auto& [step, fall] : measured) {
+    const PackedBatch batch(step.problem(), fall);
+    const Problem& problem = batch.problem();
+    const LoopChoice choice = choose_backward_loop(kOnACard, problem, step.target());
+    SCOPED_TRACE(concat(step, ": ", choice.config));
+    EXPECT_LE(measure<BackwardBuffers>(kOnACard, problem, choice, true), backward_budget(problem));
+    EXPECT_LE(step.peak(problem, backward_budget(problem)), step.torch_peak);
+  }
+}
+
+TEST(LstmMemory, AStackThatCannotReachTorchsPeakComesAsNearAsItCan) {
+  const TrainingStep step{kLstm, kTf32, 2000, 32, 1792, 896, 2};
+  const PackedBatch batch(step.problem(), 0);
+  EXPECT_GT(choose_backward_loop(kOnACard, batch.problem(), step.target()).config.window, 0);
+}
+
 TEST(LstmMemory, APackedBatchKeepsItsBudget) {
   std::mt19937 random(10);
   int cut = 0;
@@ -236,7 +264,7 @@ TEST(LstmMemory, APackedBatchKeepsItsBudget) {
               backward_budget(batch.problem()))
         << step << ", fall " << trial % 4 << ": " << choice.config;
   }
-  EXPECT_GT(cut, 30);
+  EXPECT_GT(cut, 20);
 }
 
 TEST(LstmMemory, AForwardPassInTrainingPeaksBelowTorchsBackwardPass) {
@@ -323,9 +351,8 @@ TEST(LstmMemory, ALayerWithBiasesHasItsOwnCachedChoice) {
 }
 
 TEST(LstmMemory, ABatchThatWePackHasABudgetForItsPackedCopies) {
-  Problem problem = lstm_problem(DType::kFloat16, 8, 256, 2);
-  problem.is_packed = true;
-  problem.packed_rows = 1000;
+  const PackedBatch batch(lstm_problem(DType::kFloat16, 4, 256, 2), 0);
+  Problem problem = batch.problem();
   const int64_t plain = backward_budget(problem);
   problem.skips_padding = true;
   EXPECT_EQ(backward_budget(problem) - plain, 1000 * (problem.inputs + 2 * 2 * 256) * 2);

@@ -397,11 +397,12 @@ TEST_P(Lstm, AnInputGradientInPiecesIsTheWholeOneAtScale) {
   }
 }
 
-TEST_P(Lstm, ABackwardStepInPartsGivesWhatAWholeOneDoesAtScale) {
+TEST_P(Lstm, DeepProductsInPartsGiveWhatWholeOnesDoAtScale) {
   for (int trial = 0; trial < 8; ++trial) {
     // Only float32 is split, so the reference is not.
-    const LstmConfig config{5,    trial < 6 ? 517 : 1030, 1, trial % 4 < 2 ? kBoth : kForward,
-                            true, trial == 4 ? 100 : 0};
+    LstmConfig config{5, trial < 6 ? 517 : 1030, 1, trial % 4 < 2 ? kBoth : kForward};
+    config.projection_size = trial == 4 ? 100 : 0;
+    if (trial == 5) config = {.input_size = 2048, .hidden_size = 40};
     LstmCase each(config, 3, 11, random_, trial % 2 == 1 ? CellKind::kGru : CellKind::kLstm);
     for (double& weight : each.values.at("weights")) weight /= 4;
     if (trial % 3 == 0) each = each.packed();

@@ -1,5 +1,7 @@
 """A training step requests no more memory than torch's on cuDNN."""
 
+import gc
+
 import pytest
 import torch
 from lstm_oracle import twin
@@ -11,6 +13,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_tf32")]
 
 
 def peak(layer, x, packed):
+    gc.collect()  # Garbage that is freed meanwhile would hide a part of the peak.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     output = layer(x)[0] if packed is None else layer(packed._replace(data=x))[0].data
@@ -35,6 +38,7 @@ def peak(layer, x, packed):
         (8, 256, 40, 2048),
         (4, 8, 7000, 896),
         (200, 1024, 64, 64),
+        (2000, 32, 160, 160),
     ],
 )
 def test_training_peaks_no_higher_than_torch(is_packed, kind, dtype, steps, batch, inputs, hidden):

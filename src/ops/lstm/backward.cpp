@@ -94,11 +94,12 @@ class Backward {
   }
 
   void* operands_of(const Recurrence& window) const {
+    if (buffers_.windows_share_operands) return buffers_.operands;
     return advance(buffers_.operands, int64_t{window.lengths.skipped_rows} * buffers_.widest,
                    problem_.dtype);
   }
 
-  /// Between all the windows' operands and a view of the caller's.
+  /// Between the operands, from their first row on, and a view of the caller's.
   Transfer with_operands(const ConstTensorView& view, const Lengths& lengths, int parts) const {
     Transfer transfer = rows_transfer(view, buffers_.operands, lengths, parts);
     transfer.row_stride = buffers_.widest;
@@ -118,7 +119,8 @@ class Backward {
 
   Transfers transfers_out(const Lengths& lengths) const {
     Transfers out(Transfers::Way::kOut);
-    if (args_.input_grad && !multiplies_into(*args_.input_grad)) {
+    if (args_.input_grad && !multiplies_into(*args_.input_grad) &&
+        !buffers_.windows_share_operands) {
       out.add(with_operands(*args_.input_grad, lengths, 1));
     }
     if (args_.initial_hidden_grad)
@@ -234,6 +236,11 @@ class Backward {
       buffers_.loop.products().multiply(
           context_, {window.gate_grads, window.rows(), gates}, {input_weights.data, gates, columns},
           {advance(result.data, first, problem_.dtype), result.rows, columns, result.row_stride});
+    }
+    if (buffers_.windows_share_operands && !multiplies_into(*args_.input_grad)) {
+      Transfers out(Transfers::Way::kOut);
+      out.add(with_operands(window.part_of(*args_.input_grad), window.lengths, 1));
+      for_each(context_, problem_.dtype, out);
     }
     if (index == 0 || args_.inputs.dropout == 0) return;
     for_each(context_, problem_.dtype,

@@ -14,6 +14,11 @@ bool runs_alone(const TimeLoop& loop) {
   return loop.config().overlap == 1 && loop.windows().size() == 1;
 }
 
+/// The loop of a lone layer reads the caller's gradient.
+bool loop_reads_operands(const Problem& problem) {
+  return problem.layers > 1 || problem.skips_padding;
+}
+
 bool lacks_room_for_weights(const Problem& problem) {
   return static_cast<int64_t>(measure<InputWeights>(problem)) + WeightGrads::whole_bytes(problem) >
          spare_bytes(problem);
@@ -30,8 +35,8 @@ BackwardBuffers::BackwardBuffers(Arena& arena, const Context& context, const Pro
       loop(arena, context, problem, Pass::kBackward, choice),
       is_lean(runs_alone(loop) && lacks_room_for_weights(problem)),
       weight_grads(problem),
-      widest(
-          std::max(problem.widest_inputs(), problem.directions * PreviousOutputs::width(problem))) {
+      widest(operands_width(problem)),
+      windows_share_operands(!loop_reads_operands(problem) && !runs_alone(loop)) {
   // If a layer runs alone, its weights' gradients take the loop's memory. If it is lean, its input
   // weights then take that in turn. So nothing that outlives a loop may be taken before them.
   std::vector<LoopWeights> weights;
@@ -39,9 +44,9 @@ BackwardBuffers::BackwardBuffers(Arena& arena, const Context& context, const Pro
     weights.emplace_back(arena, problem, Pass::kBackward);
   }
   Arena after_loop = runs_alone(loop) ? loop.idle_memory() : arena;
-  // The loop of a lone layer reads the caller's gradient, and so needs no operands.
-  const bool loop_reads_operands = problem.layers > 1 || problem.skips_padding;
-  if (!loop_reads_operands) operands = take(after_loop, problem.rows() * widest, problem.dtype);
+  const int64_t window_rows = std::ranges::max(loop.windows(), {}, &Window::rows).rows;
+  if (!loop_reads_operands(problem))
+    operands = take(after_loop, window_rows * widest, problem.dtype);
   Arena for_grads = after_loop;
   if (has_weight_grads && problem.rows() > 0) {
     weight_grads =
@@ -49,8 +54,7 @@ BackwardBuffers::BackwardBuffers(Arena& arena, const Context& context, const Pro
   }
   arena.cover(for_grads);
 
-  const int64_t rows =
-      problem.directions * std::ranges::max(loop.windows(), {}, &Window::rows).rows;
+  const int64_t rows = problem.directions * window_rows;
   const int64_t projected_rows = problem.projects ? rows : 0;
   for (const LoopWeights& own : weights) {
     Arena for_input = is_lean ? after_loop : arena;
@@ -63,7 +67,7 @@ BackwardBuffers::BackwardBuffers(Arena& arena, const Context& context, const Pro
                      take(arena, projected_rows * problem.padded_outputs(), problem.dtype)});
   }
 
-  if (loop_reads_operands) operands = take(arena, problem.rows() * widest, problem.dtype);
+  if (loop_reads_operands(problem)) operands = take(arena, problem.rows() * widest, problem.dtype);
   if (problem.skips_padding) {
     outputs = take(arena, problem.rows() * problem.padded_inputs(1), problem.dtype);
   }

@@ -36,6 +36,8 @@ struct BackwardBuffers {
   /// gradient, its previous outputs, its input, and its input gradient.
   int widest;
   void* operands = nullptr;
+  /// Whether the windows of a lone layer take the same operands in turn.
+  bool windows_share_operands;
   /// The last layer's, packed, if padding is skipped.
   void* outputs = nullptr;
 };

@@ -45,16 +45,19 @@ struct AddParts {
   void* to;
   bool accumulates;
   int64_t stride = size;
+  /// They go to rows of so many columns.
+  int64_t columns = size, row_stride = columns;
 
   int64_t count() const { return size; }
 
   template <class Numerics>
   HOTLAYERS_HOST_DEVICE void run(int64_t index) const {
     using Real = typename Numerics::Real;
-    Real total = accumulates ? static_cast<Real*>(to)[index] : 0;
+    Real& result = static_cast<Real*>(to)[index / columns * row_stride + index % columns];
+    Real total = accumulates ? result : 0;
     for (int part = 0; part < parts; ++part)
       total += static_cast<Real*>(partials)[part * stride + index];
-    static_cast<Real*>(to)[index] = total;
+    result = total;
   }
 };
 

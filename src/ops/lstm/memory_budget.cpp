@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <limits>
 
+#include "ops/lstm/previous_outputs.h"
+
 namespace hotlayers::lstm_detail {
 namespace {
 
 constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
-/// Above this many steps, cuDNN holds less for each row.
-constexpr int kShortSteps = 128;
+/// cuDNN holds the gates of at most this many steps at once.
+constexpr int kHeldSteps = 256;
 
 /// There cuDNN has another kernel, which takes more than any config of ours.
 bool is_persistent_in_cudnn(const Problem& problem) {
@@ -33,18 +35,24 @@ int64_t cudnn_padded_row(const Problem& problem) {
   if (problem.directions > 1) return common + 14 * units;
   const int64_t second_input = problem.layers == 1 ? std::min(problem.inputs, problem.units) : 0;
   if (problem.is_gru) return common + 5 * units + second_input;
-  if (problem.steps <= kShortSteps) return common + 5 * units;
-  return common + 4 * units + second_input - projected;
+  if (problem.steps <= kHeldSteps) return common + 5 * units;
+  const int64_t least = (problem.layers == 1 ? 4 : 3) * units + second_input - projected;
+  return common + std::max(least, units + kGates * units * kHeldSteps / problem.steps);
 }
 
 int64_t cudnn_packed_row(const Problem& problem) {
   const int64_t units = problem.units;
   const int64_t projected = 4 * projected_units(problem) * problem.directions;
-  const int64_t one_way = problem.steps <= kShortSteps ? 4 * units : 3 * units;
-  const int64_t in_loop = projected + (problem.directions > 1 ? 12 * units : one_way);
+  const int64_t held = (kGates * units + projected) * problem.rows_before(kHeldSteps) /
+                       std::max<int64_t>(problem.rows(), 1);
+  int64_t row = std::max<int64_t>(held, problem.inputs);
+  if (problem.layers == 1) row = std::max({row, 2 * units, problem.inputs + units});
+  if (problem.is_gru) row = std::max({row, 3 * units, problem.inputs + 2 * units});
+  if (problem.projects) row = std::max(row, 4 * units);
+  if (problem.directions > 1) row = std::max(row, 12 * units + projected);
   // If we pack a padded batch, torch's caller would hold its input, output and gradient packed too.
   const int64_t copies = problem.inputs + int64_t{2} * problem.directions * problem.outputs;
-  return std::max(in_loop, problem.inputs + units / 2) + (problem.skips_padding ? copies : 0);
+  return row + (problem.skips_padding ? copies : 0);
 }
 
 /// The elements that cuDNN holds for each row, beyond those of our reserve, whose units are padded.
@@ -52,7 +60,10 @@ int64_t elements_per_row(const Problem& problem) {
   const int64_t padding = int64_t{problem.layers} * problem.directions *
                           ((kGates + 1) * (problem.padded_units() - problem.units) +
                            (problem.padded_outputs() - problem.outputs));
-  return (problem.is_packed ? cudnn_packed_row(problem) : cudnn_padded_row(problem)) - padding;
+  const int64_t row = problem.is_packed ? cudnn_packed_row(problem) : cudnn_padded_row(problem);
+  // A stack holds all the operands and a small window, so that is as near as it can come.
+  const int least = problem.layers > 1 ? operands_width(problem) + problem.padded_gates() / 8 : 0;
+  return std::max<int64_t>(row - padding, least);
 }
 
 }  // namespace
@@ -62,7 +73,8 @@ int64_t elements_per_row(const Problem& problem) {
 int64_t backward_budget(const Problem& problem) {
   if (is_persistent_in_cudnn(problem)) return kUnlimited;
   const int64_t loops = int64_t{problem.layers} * problem.directions;
-  const int64_t states = loops * problem.batch * problem.units * (problem.is_gru ? 8 : 12);
+  const int64_t states = loops * problem.batch * problem.units *
+                         ((problem.is_gru ? 8 : 12) - (problem.is_packed ? 3 : 0));
   const int64_t elements =
       weights_size(problem) + problem.rows() * elements_per_row(problem) + states;
   return cudnn_scratch_bytes(problem) + elements * size_of(problem.dtype);
@@ -74,7 +86,7 @@ int64_t spare_bytes(const Problem& problem) {
   const int64_t outputs = int64_t{problem.directions} * problem.outputs;
   // The gradients of the gates and of a projection, the operands, and partial sums.
   const int64_t our_row = kGates * cells + (problem.projects ? cells + outputs : 0) +
-                          std::max<int64_t>(problem.inputs, outputs) + cells / 2;
+                          operands_width(problem) + cells / 2;
   const int64_t spare_row = std::min(elements_per_row(problem) - our_row, cells / 2);
   const int64_t weights = weights_size(problem);
   // Smaller pieces of a gradient would leave the card idle.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "ops/lstm/aligned_vector.h"
 #include "ops/lstm/recurrence.h"
 
@@ -48,5 +50,10 @@ struct PreviousOutputs {
     AlignedVector<T>::at(to, index * kVectorWidth) = values;
   }
 };
+
+/// The widest row that the products of a backward pass read or write, beside the gates.
+inline int operands_width(const Problem& problem) {
+  return std::max(problem.widest_inputs(), problem.directions * PreviousOutputs::width(problem));
+}
 
 }  // namespace hotlayers::lstm_detail

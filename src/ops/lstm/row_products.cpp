@@ -74,6 +74,37 @@ std::vector<std::array<int64_t, 2>> weight_shapes(const Problem& problem, Pass p
   return shapes;
 }
 
+/// What cuBLAS keeps of its workspace, if partial sums take the rest.
+constexpr size_t kCublasBytes = 64 << 10;
+
+/// In float32, cuBLAS leaves the card idle for a deep product with few results, as a narrow input's
+/// gradient is. So it is given so many parts of the depth as a batch.
+int parts_of(const Gemm& gemm) {
+  constexpr int kLeastDepth = 512;
+  if (gemm.dtype != DType::kFloat32 || gemm.batch > 1) return 1;
+  const int64_t depth = gemm.a.columns;
+  const auto bytes = static_cast<size_t>(gemm.c.rows * gemm.c.columns) * sizeof(float);
+  for (int parts = 16; parts >= 4; parts /= 2) {
+    // The rows of each part start at a multiple of 16 bytes.
+    const bool divides = depth % (int64_t{4} * parts) == 0 && depth / parts >= kLeastDepth;
+    if (divides && kCublasBytes + parts * bytes <= gemm.workspace.size()) return parts;
+  }
+  return 1;
+}
+
+void multiply_in_parts(const Context& context, Gemm gemm) {
+  const int parts = parts_of(gemm);
+  if (parts == 1) return plan_gemm(context, gemm)();
+  const GemmOperand result = gemm.c;
+  gemm = gemm.in_parts(parts, gemm.workspace.subspan(kCublasBytes).data());
+  gemm.workspace = gemm.workspace.first(kCublasBytes);
+  plan_gemm(context, gemm)();
+  const int64_t size = result.rows * result.columns;
+  for_each(context, gemm.dtype,
+           AddParts{gemm.c.data, parts, size, result.data, false, size, result.columns,
+                    result.row_stride});
+}
+
 }  // namespace
 
 RowProducts::RowProducts(Arena& arena, const Context& context, const Problem& problem, Pass pass,
@@ -111,7 +142,8 @@ void RowProducts::list_real_rows(const Context& context, const Lengths& lengths)
 void RowProducts::multiply(const Context& context, const GemmOperand& a, const GemmOperand& b,
                            const GemmOperand& c, int batch) const {
   if (!real_rows_) {
-    return plan_gemm(context, {problem_.dtype, a, b, c, batch, false, false, gemm_workspace_})();
+    return multiply_in_parts(context,
+                             {problem_.dtype, a, b, c, batch, false, false, gemm_workspace_});
   }
   for (int index = 0; index < batch; ++index) {
     run_conv(untuned_with(context, gather_workspace_),

@@ -56,18 +56,17 @@ class PassBack {
     Gemm gemm{.dtype = layer.dtype,
               .a = {buffers.operand, layer.batch, gates},
               .b = GemmOperand{layer.weights, outputs, gates}.transposed(),
-              .c = {parts > 1 ? partials_ : layer.hidden_states, layer.batch, outputs},
-              .batch = parts > 1 ? parts : layer.directions,
+              .c = {layer.hidden_states, layer.batch, outputs},
+              .batch = layer.directions,
               .wide_result = true,
-              .accumulate = parts == 1,
+              .accumulate = true,
               .workspace = workspace};
     if (parts == 1) {
       products_.emplace_back(context, gemm);
       return;
     }
-    gemm.a.columns = gemm.a.batch_stride = gemm.b.rows = gemm.b.batch_stride = gates / parts;
     while (std::ssize(products_) < layer.directions) {
-      products_.emplace_back(context, gemm);
+      products_.emplace_back(context, gemm.in_parts(parts, partials_));
       gemm.a.data = advance(gemm.a.data, layer.batch * gates, layer.dtype);
       gemm.b.data = advance(gemm.b.data, outputs * gates, layer.dtype);
     }
