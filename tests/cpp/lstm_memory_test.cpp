@@ -84,6 +84,7 @@ TEST(LstmMemory, TrainingPeaksNoHigherThanTorchWasMeasuredTo) {
       {kLstm, kTf32, 32, 128, 512, 1024, 1, 2, 589'366'784},
       {kProjected, kTf32, 128, 256, 768, 768, 1, 1, 1'509'321'216},
       {kProjected, kExact, 500, 8, 1536, 1536, 2, 1, 731'988'544},
+      {kProjected, kExact, 500, 128, 128, 128, 2, 1, 693'315'072},
       {kLstm, kExact, 500, 8, 128, 640, 2, 1, 220'185'152},
       {kLstm, kExact, 1000, 4, 128, 768, 2, 1, 268'067'360},
   };
@@ -91,7 +92,7 @@ TEST(LstmMemory, TrainingPeaksNoHigherThanTorchWasMeasuredTo) {
     SCOPED_TRACE(concat("torch took ", step.torch_peak, ": ", step.chosen()));
     const int64_t budget = backward_budget(step.problem());
     EXPECT_LE(step.workspace(step.chosen()), budget);
-    EXPECT_LE(step.peak(step.problem(), budget), step.torch_peak);
+    EXPECT_LE(budget, step.torch_peak - step.peak(step.problem(), 0));
   }
 }
 

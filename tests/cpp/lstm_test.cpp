@@ -341,12 +341,10 @@ TEST_P(Lstm, LayersThatOverlapGiveWhatTheyDoInTurn) {
 
 TEST_P(Lstm, ABackwardPassInWindowsGivesWhatAWholeOneDoes) {
   for (int trial = 0; trial < 120; ++trial) {
-    const LstmConfig config{5,
-                            12,
-                            1 + trial / 24 % 3,
-                            trial % 2 == 0 ? kForward : kReverse,
-                            true,
-                            trial % 3 == 0 ? 7 : 0};
+    // A product writes the gradient of 8 inputs in place, and that of 5 through the operands.
+    const LstmConfig config{
+        trial % 13 < 6 ? 8 : 5, 12, 1 + trial / 24 % 3, trial % 2 == 0 ? kForward : kReverse, true,
+        trial % 3 == 0 ? 7 : 0};
     LstmCase each(config, 7, 5, random_, trial % 3 == 1 ? CellKind::kGru : CellKind::kLstm);
     each.dropout = trial % 11 < 4 ? 0.25 : 0;
     if (trial % 5 == 0) each = each.packed();
