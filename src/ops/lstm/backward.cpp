@@ -215,16 +215,30 @@ class Backward {
 
   void find_input_grad(int index, const Recurrence& window,
                        std::span<const Weights> weights) const {
+    void* operands = operands_of(window);
+    if (index > 0) {
+      multiply_back(index, window, weights, operands, problem_.padded_inputs(index));
+      if (args_.inputs.dropout == 0) return;
+      return for_each(context_, problem_.dtype,
+                      Dropout(problem_, args_.inputs, index - 1, operands, operands).of(window));
+    }
+    if (!args_.input_grad) return;
+    const ConstTensorView grad = window.part_of(*args_.input_grad);
+    if (multiplies_into(*args_.input_grad)) {
+      return multiply_back(0, window, weights, const_cast<void*>(grad.data), problem_.inputs);
+    }
+    multiply_back(0, window, weights, operands, buffers_.widest);
+    if (!buffers_.windows_share_operands) return;
+    Transfers out(Transfers::Way::kOut);
+    out.add(with_operands(grad, window.lengths, 1));
+    for_each(context_, problem_.dtype, out);
+  }
+
+  /// Multiplies the gates' gradients by weight_ih, into rows of that stride.
+  void multiply_back(int index, const Recurrence& window, std::span<const Weights> weights,
+                     void* result, int row_stride) const {
     const int gates = problem_.directions * problem_.padded_gates();
     const int width = problem_.padded_inputs(index);
-    GemmOperand result{operands_of(window), window.rows(), width,
-                       index == 0 ? buffers_.widest : width};
-    if (index == 0) {
-      if (!args_.input_grad) return;
-      if (multiplies_into(*args_.input_grad)) {
-        result = {const_cast<void*>(window.part_of(*args_.input_grad).data), window.rows(), width};
-      }
-    }
     const InputWeights& input_weights = buffers_.slots[window.slot].input_weights;
     for (int first = 0; first < width; first += input_weights.columns) {
       if (buffers_.is_lean) {
@@ -235,16 +249,8 @@ class Backward {
       const int columns = std::min(input_weights.columns, width - first);
       buffers_.loop.products().multiply(
           context_, {window.gate_grads, window.rows(), gates}, {input_weights.data, gates, columns},
-          {advance(result.data, first, problem_.dtype), result.rows, columns, result.row_stride});
+          {advance(result, first, problem_.dtype), window.rows(), columns, row_stride});
     }
-    if (buffers_.windows_share_operands && !multiplies_into(*args_.input_grad)) {
-      Transfers out(Transfers::Way::kOut);
-      out.add(with_operands(window.part_of(*args_.input_grad), window.lengths, 1));
-      for_each(context_, problem_.dtype, out);
-    }
-    if (index == 0 || args_.inputs.dropout == 0) return;
-    for_each(context_, problem_.dtype,
-             Dropout(problem_, args_.inputs, index - 1, result.data, result.data).of(window));
   }
 
   const Context& context_;
