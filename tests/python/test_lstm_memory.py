@@ -12,8 +12,16 @@ from hotlayers.nn import GRU, LSTM
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_tf32")]
 
 
+@pytest.fixture(autouse=True)
+def no_late_frees():
+    """Whatever the collector or autograd's thread frees meanwhile would hide a part of a peak."""
+    gc.disable()
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
+    gc.enable()
+
+
 def peak(layer, x, packed):
-    gc.collect()  # Garbage that is freed meanwhile would hide a part of the peak.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     output = layer(x)[0] if packed is None else layer(packed._replace(data=x))[0].data
