@@ -239,10 +239,13 @@ TEST(LstmMemory, APackedBatchPeaksNoHigherThanTorchWasMeasuredTo) {
   }
 }
 
-TEST(LstmMemory, AStackThatCannotReachTorchsPeakComesAsNearAsItCan) {
-  const TrainingStep step{kLstm, kTf32, 2000, 32, 1792, 896, 2};
-  const PackedBatch batch(step.problem(), 0);
-  EXPECT_GT(choose_backward_loop(kOnACard, batch.problem(), step.target()).config.window, 0);
+TEST(LstmMemory, ALayerThatCannotReachTorchsPeakComesAsNearAsItCan) {
+  for (const TrainingStep& step : {TrainingStep{kLstm, kTf32, 2000, 32, 1792, 896, 2},
+                                   TrainingStep{kLstm, kTf32, 1000, 1024, 10, 10}}) {
+    const PackedBatch batch(step.problem(), 0);
+    EXPECT_GT(choose_backward_loop(kOnACard, batch.problem(), step.target()).config.window, 0)
+        << step;
+  }
 }
 
 TEST(LstmMemory, APackedBatchKeepsItsBudget) {

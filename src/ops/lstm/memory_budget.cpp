@@ -61,8 +61,9 @@ int64_t elements_per_row(const Problem& problem) {
                           ((kGates + 1) * (problem.padded_units() - problem.units) +
                            (problem.padded_outputs() - problem.outputs));
   const int64_t row = problem.is_packed ? cudnn_packed_row(problem) : cudnn_padded_row(problem);
-  // A stack holds all the operands and a small window, so that is as near as it can come.
-  const int least = problem.layers > 1 ? operands_width(problem) + problem.padded_gates() / 8 : 0;
+  // We can come no nearer than small windows, beside which a stack holds all its operands.
+  const int operands = operands_width(problem);
+  const int least = problem.padded_gates() / 8 + (problem.layers > 1 ? operands : operands / 8);
   return std::max<int64_t>(row - padding, least);
 }
 
