@@ -1,4 +1,4 @@
-// The memory of a backward pass follows from its sizes and the card's facts, so this needs no GPU.
+// The memory of a pass follows from its sizes and the card's facts, so this needs no GPU.
 
 #include <cmath>
 #include <set>
@@ -389,7 +389,12 @@ TEST(LstmMemory, ABackwardPassThatOverlapsTakesHardlyMoreMemory) {
     const Config alone{.folds = chosen.folds};
     Arena arena;
     // A lean pass is pressed by the budget, which then also decides whether layers overlap.
-    if (BackwardBuffers(arena, context, problem, {alone}, true).is_lean) continue;
+    if (BackwardBuffers(arena, context, problem, {alone}, true).is_lean) {
+      const LoopChoice within = choose_backward_loop(kOnACard, problem, Target{kH100, true});
+      EXPECT_LE(measure<BackwardBuffers>(kOnACard, problem, within, true), backward_budget(problem))
+          << "trial " << trial << ": " << within.config;
+      continue;
+    }
     overlapped += chosen.overlap > 1 ? 1 : 0;
     EXPECT_LE(workspace(context, args, CellKind::kLstm, chosen),
               workspace(context, args, CellKind::kLstm, alone) + (3 << 20))

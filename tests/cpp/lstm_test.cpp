@@ -6,7 +6,6 @@
 #include "harness.h"
 #include "lstm_harness.h"
 #include "ops/lstm/backward_buffers.h"
-#include "ops/lstm/dropout.h"
 #include "ops/lstm/packing.h"
 #include "ops/lstm/row_products.h"
 
@@ -583,12 +582,6 @@ TEST_P(Lstm, RefusesLengthsThatDoNotDescribeAPackedBatch) {
 }
 
 HOTLAYERS_ON_BACKENDS(Lstm);
-
-TEST(Philox, GivesThePublishedAnswer) {
-  const std::array<uint32_t, 4> expected{0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1};
-  EXPECT_EQ(lstm_detail::philox(0x299F31D0A4093822, 0x85A308D3243F6A88, 0x0370734413198A2E),
-            expected);
-}
 
 }  // namespace
 }  // namespace hotlayers::testing

@@ -28,11 +28,10 @@ ForwardRoom::ForwardRoom(const Context& context, const Problem& problem,
 }
 
 LoopChoice ForwardRoom::choose_loop(const Context& context, const Problem& problem) const {
-  const Fits fits = [&](const Config& config) {
+  if (holds_any_) return lstm_detail::choose_loop(problem, Pass::kForward, target_, forced_);
+  return lstm_detail::choose_loop(problem, Pass::kForward, target_, {}, [&](const Config& config) {
     return measure<ForwardLoop>(context, problem, LoopChoice{config, target_}) <= bytes_;
-  };
-  return lstm_detail::choose_loop(problem, Pass::kForward, target_, forced_,
-                                  holds_any_ ? nullptr : fits);
+  });
 }
 
 }  // namespace hotlayers::lstm_detail
