@@ -27,6 +27,7 @@ struct Lstm {
   static constexpr const char* kSeed = "lstm: dropout_seed";
   static constexpr const char* kBackward = "lstm_backward: a tensor";
   static constexpr auto reserve_width = lstm_reserve_width;
+  static constexpr auto reserve_width_for = lstm_reserve_width_for;
   static constexpr auto workspace = lstm_workspace;
 
   static void run(Call& call, const Args& args) {
@@ -50,6 +51,7 @@ struct Gru {
   static constexpr const char* kSeed = "gru: dropout_seed";
   static constexpr const char* kBackward = "gru_backward: a tensor";
   static constexpr auto reserve_width = gru_reserve_width;
+  static constexpr auto reserve_width_for = gru_reserve_width_for;
   static constexpr auto workspace = gru_workspace;
 
   static void run(Call& call, const Args& args) {
@@ -60,8 +62,8 @@ struct Gru {
   }
 };
 
-/// `sizes` is [input, hidden, projection, layers, directions, bias]. A flag may follow, for a
-/// reserve that has no rows for padding.
+/// `sizes` is [input, hidden, projection, layers, directions, bias]. Two flags may follow: for a
+/// reserve that has no rows for padding, and for one whose width is this call's own.
 template <class Layer>
 typename Layer::Config config_of(const std::vector<int64_t>& sizes) {
   using enum LstmConfig::Direction;
@@ -133,7 +135,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> forward_op(const Tensor& input, const
 
   const auto& config = args.inputs.config;
   // This also refuses bad sizes, before any tensor is made with them.
-  const int64_t training_width = Layer::reserve_width(config);
+  const int64_t training_width = sizes.size() > 7 && sizes[7] != 0
+                                     ? Layer::reserve_width_for(call.context(), args.inputs)
+                                     : Layer::reserve_width(config);
   const int64_t reserve_width = training ? training_width : 0;
   const bool is_packed = lengths && input.dim() == 2;
   const int64_t batch = is_packed ? lengths->size(0) : input.size(1);

@@ -43,6 +43,8 @@ struct GruInputs {
   bool skip_padding = false;
 };
 
+HOTLAYERS_API int64_t gru_reserve_width_for(const Context& context, const GruInputs& inputs);
+
 struct GruArgs {
   GruInputs inputs;
   TensorView output;

@@ -68,6 +68,11 @@ struct LstmInputs {
   bool skip_padding = false;
 };
 
+/// A width of the reserve for this call alone. It is lstm_reserve_width, unless training on a GPU
+/// would then peak higher than on cuDNN. Such a reserve is narrower, as it lacks the gates, and the
+/// backward pass computes them again. This reads what lstm_workspace reads.
+HOTLAYERS_API int64_t lstm_reserve_width_for(const Context& context, const LstmInputs& inputs);
+
 struct LstmArgs {
   LstmInputs inputs;
   /// [T, B, D P], of the input's type. It is zero past a sequence's length.
@@ -75,9 +80,9 @@ struct LstmArgs {
   /// The state at each sequence's own end. They may be the memory of the initial state.
   std::optional<TensorView> final_hidden;
   std::optional<TensorView> final_cell;
-  /// For training: [T, B, lstm_reserve_width], of the input's type, contiguous and aligned to 16
-  /// bytes. With `skip_padding`, [the sum of the lengths, lstm_reserve_width] serves too. Its
-  /// contents are private to this version of the library.
+  /// For training: [T, B, either width above], of the input's type, contiguous and aligned to 16
+  /// bytes. With `skip_padding`, [the sum of the lengths, that width] serves too. Its contents are
+  /// private to this version of the library.
   std::optional<TensorView> reserve;
 };
 
@@ -85,8 +90,8 @@ HOTLAYERS_API void lstm(const Context& context, const LstmArgs& args);
 
 /// Reads no data but the lengths of a batch that is packed or skips its padding, so the other
 /// pointers may be null. A null pointer counts as aligned. The size also serves fewer steps, and
-/// fewer sequences. A call with lengths on the GPU spends time on its padding, unless the query had
-/// such lengths too.
+/// fewer sequences, unless the reserve lacks the gates. A call with lengths on the GPU spends time
+/// on its padding, unless the query had such lengths too.
 HOTLAYERS_API size_t lstm_workspace(const Context& context, const LstmArgs& args);
 
 struct LstmBackwardArgs {

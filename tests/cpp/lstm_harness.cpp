@@ -173,7 +173,9 @@ LstmCall::LstmCall(const LstmCase& each, Device device, DType dtype) : cell_(eac
   tensors_.try_emplace("lengths", each.is_packed || each.skips_padding ? Device::cpu() : device,
                        DType::kInt32, Dims{each.batch}, each.lengths);
   tensors_.try_emplace("seed", device, DType::kInt64, Dims{2}, Values{7, 9});
-  tensors_.try_emplace("reserve", device, dtype, rows_of(lstm_reserve_width(each.config)));
+  auto problem = lstm_detail::Problem::of(Check("test"), each.config, each.cell);
+  problem.recomputes_gates = each.recomputes_gates;
+  tensors_.try_emplace("reserve", device, dtype, rows_of(problem.reserve_width(problem.layers)));
   weights_ = view("weights");
 
   forward = {{each.config,

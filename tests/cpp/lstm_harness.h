@@ -31,7 +31,7 @@ struct LstmCase {
   CellKind cell;
   int steps, batch;
   double dropout = 0;
-  bool is_packed = false, skips_padding = false;
+  bool is_packed = false, skips_padding = false, recomputes_gates = false;
   Values lengths;
   std::map<std::string, Dims> shapes;
   LstmResults values;

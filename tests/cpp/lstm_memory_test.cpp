@@ -10,6 +10,8 @@
 #include "ops/lstm/forward_loop.h"
 #include "ops/lstm/memory_budget.h"
 #include "ops/lstm/passes.h"
+#include "ops/lstm/reserve_choice.h"
+#include "ops/lstm/single_step.h"
 
 namespace hotlayers::testing {
 namespace {
@@ -269,6 +271,90 @@ TEST(LstmMemory, APackedBatchKeepsItsBudget) {
         << step << ", fall " << trial % 4 << ": " << choice.config;
   }
   EXPECT_GT(cut, 20);
+}
+
+/// With the reserve that lstm_reserve_width_for would give it.
+Problem with_its_reserve(const Problem& problem, const Target& target) {
+  return recomputing_pays(kOnACard, problem, target) ? problem.with_recomputed_gates() : problem;
+}
+
+int64_t backward_bytes(const Problem& problem, const Target& target) {
+  const LoopChoice choice = choose_backward_loop(kOnACard, problem, target);
+  return static_cast<int64_t>(measure<BackwardBuffers>(kOnACard, problem, choice, true));
+}
+
+TEST(LstmMemory, WithoutItsGatesAPackedBatchPeaksNoHigherThanTorchWasMeasuredTo) {
+  const std::vector<std::pair<TrainingStep, double>> measured{
+      {{kLstm, kExact, 1000, 256, 8, 8, 2, 1, 131'867'648}, 0},
+      {{kGru, kTf32, 1000, 1024, 1, 9, 2, 2, 1'439'679'448}, 0},
+      {{kLstm, kExact, 400, 4096, 3, 10, 3, 1, 1'398'163'456}, 0},
+      {{kGru, kExact, 50, 1024, 128, 12, 2, 1, 104'643'776}, 0},
+      {{kGru, kExact, 1000, 1024, 16, 17, 2, 1, 1'129'050'132}, 0},
+      {{kGru, kExact, 1500, 256, 20, 20, 2, 1, 155'901'888}, 0.3},
+      {{kLstm, kHalf, 200, 256, 100, 25, 2, 1, 68'586'136}, 0},
+      {{kLstm, kHalf, 400, 1024, 33, 33, 5, 1, 953'423'104}, 0},
+      {{kLstm, kTf32, 200, 1024, 300, 50, 2, 1, 1'009'142'528}, 0},
+      {{kLstm, kExact, 2000, 256, 1, 64, 2, 1, 1'725'913'600}, 0},
+      {{kLstm, kExact, 50, 1024, 1352, 121, 2, 1, 889'443'248}, 0},
+      {{kLstm, kExact, 2, 1024, 1352, 256, 2, 1, 103'956'992}, 0},
+      {{kLstm, kTf32, 2000, 32, 193, 384, 2, 1, 1'362'754'048}, 0},
+      {{kLstm, kTf32, 500, 16, 2048, 768, 2, 1, 551'830'016}, 0},
+      {{kLstm, kHalf, 1000, 4, 1, 2048, 1, 1, 206'790'976}, 0},
+      {{kLstm, kTf32, 4000, 1, 513, 1024, 2, 1, 355'983'488}, 0.3},
+  };
+  for (const auto& [step, fall] : measured) {
+    SCOPED_TRACE(step);
+    const PackedBatch batch(step.problem(), fall);
+    const auto peak = [&](const Problem& problem) {
+      return step.peak(problem, backward_bytes(problem, step.target()));
+    };
+    EXPECT_GT(peak(batch.problem()), step.torch_peak);
+    EXPECT_LE(peak(with_its_reserve(batch.problem(), step.target())), step.torch_peak);
+  }
+}
+
+TEST(LstmMemory, FromEightUnitsOnBothPassesKeepBelowCudnn) {
+  std::mt19937 random(11);
+  constexpr int kTrials = 60000;
+  int recomputed = 0;
+  for (int trial = 0; trial < kTrials; ++trial) {
+    const TrainingStep step{static_cast<Layer>(trial % 3),
+                            static_cast<Math>(trial / 3 % 3),
+                            1 + draw_size(random, 13),
+                            draw_size(random, 12),
+                            draw_size(random, 12),
+                            7 + draw_size(random, 11),
+                            trial % 5 < 2 ? draw_size(random, 3) : 1,
+                            trial % 7 < 2 ? 2 : 1};
+    const PackedBatch batch(step.problem(), trial % 4 * 0.25);
+    Problem problem = trial % 11 < 7 ? batch.problem() : step.problem();
+    problem.has_initial_states = trial % 13 < 4;
+    problem = with_its_reserve(problem, step.target());
+    recomputed += problem.recomputes_gates ? 1 : 0;
+    const ForwardRoom room(kOnACard, problem, step.target(), {}, true);
+    EXPECT_LE(static_cast<int64_t>(room.bytes()), room_below_cudnn(problem, Pass::kForward))
+        << "trial " << trial << ": " << step;
+    EXPECT_LE(backward_bytes(problem, step.target()), room_below_cudnn(problem, Pass::kBackward))
+        << "trial " << trial << ": " << step;
+  }
+  EXPECT_TRUE(recomputed > kTrials / 200 && recomputed < kTrials / 40) << recomputed;
+}
+
+TEST(LstmMemory, TrainingHasRoomForASingleStepsPathOnlyWithinTorchsPeak) {
+  const auto has_room = [](int steps, int batch, bool is_training) {
+    const Problem problem = TrainingStep{kLstm, kHalf, steps, batch, 8, 512}.problem();
+    const auto view = [&](int64_t width) {
+      return TensorView(nullptr, problem.dtype, Device::cpu(), {steps, batch, width});
+    };
+    LstmArgs args{{{8, 512}, view(8)}, view(512)};
+    if (is_training) args.reserve = view(problem.reserve_width(1));
+    const Context context{.device = Device::cpu()};
+    return lstm_workspace(context, args) >= single_step_workspace(context, problem);
+  };
+  EXPECT_TRUE(has_room(2, 8192, false));
+  EXPECT_TRUE(has_room(1, 512, true));
+  EXPECT_FALSE(has_room(1, 8192, true));
+  EXPECT_FALSE(has_room(2, 512, true));
 }
 
 TEST(LstmMemory, AForwardPassInTrainingPeaksBelowTorchsBackwardPass) {

@@ -304,6 +304,18 @@ TEST_P(LstmSingleStep, IsRightIfABatchHasOtherRowsThanOneForEachSequence) {
   }
 }
 
+TEST_P(LstmSingleStep, TrainsInAWorkspaceThatWasSizedForMoreSteps) {
+  const LstmCase each = one_step({8, 64}, 256);
+  const LstmCall call(each, device(), DType::kFloat32);
+  LstmArgs longer = call.forward;
+  longer.inputs.input.shape[0] = longer.output.shape[0] = 2;
+  longer.reserve = TensorView(nullptr, DType::kFloat32, device(), {2, 256, 5 * 64});
+  const size_t bytes = lstm_workspace(context(), longer);
+  lstm(context(bytes), call.forward);
+  EXPECT_LE(relative_error(call.read("output"), plain_lstm(each).at("output")),
+            tolerance(DType::kFloat32));
+}
+
 TEST_P(LstmSingleStep, IsNotPackedToSkipItsPadding) {
   LstmCase each = one_step({8, 16}, 4);
   each.lengths = {0, 1, 0, 0};

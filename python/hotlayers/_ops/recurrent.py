@@ -40,6 +40,8 @@ class Sizes(NamedTuple):
     bias: int
     tight: int = 0
     """Whether the reserve has no rows for padding. That needs lengths on the host."""
+    may_recompute: int = 0
+    """Whether the reserve may lack the gates. Only the operator then knows its width."""
 
 
 def recur(
@@ -63,6 +65,10 @@ def recur(
             sizes = sizes._replace(tight=int(not input.is_meta))
     elif lengths is not None and lengths.is_cpu and input.dim() == 3 and training:
         sizes = sizes._replace(tight=int(_may_size_by_values() and not input.is_meta))
+
+    # A compiler must know the reserve's width beforehand. Its tensors have types of their own.
+    if training and type(input) is Tensor and not torch.compiler.is_compiling():
+        sizes = sizes._replace(may_recompute=1)
 
     # Drawn on the device, so that each replay of a CUDA graph has a new mask.
     seed = torch.randint(2**62, (2,), device=input.device) if dropout > 0 else None

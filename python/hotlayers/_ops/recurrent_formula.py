@@ -30,7 +30,7 @@ def recurrent_formula(
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """It has the operator's arguments and results, and the same seed gives the same masks."""
-    _, units, projection, layers, directions, has_bias, *tight = sizes
+    _, units, projection, layers, directions, has_bias, *flags = sizes
     values, each_has = widened(input), len(weights) // (layers * directions)
     packing = None
     if lengths is not None and input.dim() == 2:
@@ -66,7 +66,7 @@ def recurrent_formula(
         stacked = torch.stack(outputs, 2)
         if seed is not None and layer < layers - 1:
             scale = 1 / (1 - dropout) if dropout < 1 else 0.0
-            rows = _row_numbers(values, lengths, layer, packing is not None, any(tight))
+            rows = _row_numbers(values, lengths, layer, packing is not None, any(flags[:1]))
             stacked = torch.where(
                 _kept(rows, directions, projection or units, seed, dropout), stacked * scale, 0
             )

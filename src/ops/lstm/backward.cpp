@@ -9,6 +9,7 @@
 #include "ops/lstm/backward_buffers.h"
 #include "ops/lstm/dropout.h"
 #include "ops/lstm/for_each.h"
+#include "ops/lstm/layer_input.h"
 #include "ops/lstm/packing.h"
 #include "ops/lstm/passes.h"
 #include "ops/lstm/previous_outputs.h"
@@ -22,9 +23,9 @@ const char* name_of(CellKind cell) {
 }
 
 Problem check_arguments(const Check& check, const LstmBackwardArgs& args, CellKind cell) {
-  const Problem problem = Problem::of(check, args.inputs, cell);
+  Problem problem = Problem::of(check, args.inputs, cell);
   check.tensor("output", args.output, problem.output_shape(), {problem.dtype});
-  check_reserve(check, problem, args.inputs, args.reserve);
+  problem = check_reserve(check, problem, args.inputs, args.reserve);
   if (args.output_grad) {
     check.tensor("output_grad", *args.output_grad, problem.output_shape(), {problem.dtype});
   }
@@ -68,7 +69,7 @@ class Backward {
       Wave stack;
       for (int slot = 0; slot < std::min(buffers_.loop.config().overlap, top + 1); ++slot) {
         buffers_.slots[slot].weights.pack(in, problem_, Pass::kBackward, top - slot, weights);
-        if (!buffers_.is_lean)
+        if (!buffers_.defers_input_weights)
           buffers_.slots[slot].input_weights.pack(in, problem_, top - slot, weights);
         for_each(context_, problem_.dtype, std::exchange(in, Transfers(Transfers::Way::kIn)));
         stack.add(recurrence_of(top - slot, slot, lengths));
@@ -87,10 +88,18 @@ class Backward {
   Reserved kept(int index) const { return Reserved::of(problem_, args_.reserve, index); }
   bool is_last(int index) const { return index == problem_.layers - 1; }
   bool gathers() const { return buffers_.loop.products().gathers(); }
+  LayerInputs layer_inputs() const {
+    return {context_, args_.inputs, problem_, buffers_.loop.products()};
+  }
 
   /// A product that gathers would leave no zeros in its padding, which a transfer does.
   bool multiplies_into(const TensorView& input_grad) const {
     return suits_gemm(problem_, input_grad) && !gathers();
+  }
+
+  void* output_grads_of(const Recurrence& window) const {
+    return advance(buffers_.output_grads,
+                   int64_t{window.lengths.skipped_rows} * buffers_.grads_width, problem_.dtype);
   }
 
   void* operands_of(const Recurrence& window) const {
@@ -99,29 +108,41 @@ class Backward {
                    problem_.dtype);
   }
 
-  /// Between the operands, from their first row on, and a view of the caller's.
-  Transfer with_operands(const ConstTensorView& view, const Lengths& lengths, int parts) const {
-    Transfer transfer = rows_transfer(view, buffers_.operands, lengths, parts);
+  /// Between the operands, from their first row on, and the caller's input gradient.
+  Transfer from_operands(const ConstTensorView& grad, const Lengths& lengths) const {
+    Transfer transfer = rows_transfer(grad, buffers_.operands, lengths);
     transfer.row_stride = buffers_.widest;
     return transfer;
+  }
+
+  /// If padding is skipped, the windows end with the longest sequence.
+  Transfer zeros_past_the_windows(ConstTensorView grad) const {
+    const int64_t written = problem_.skips_padding ? problem_.steps : grad.shape[0];
+    grad.data = advance(grad.data, written * grad.strides[0], grad.dtype);
+    grad.shape[0] -= written;
+    return rows_transfer(grad, nullptr, {});
   }
 
   Transfers transfers_in(const Lengths& lengths) const {
     Transfers in(Transfers::Way::kIn);
     in.add(buffers_.initial_hidden.transfer(args_.inputs.initial_hidden, lengths));
     in.add(buffers_.hidden_grad.transfer(args_.final_hidden_grad, lengths));
-    in.add(buffers_.cell_grad.transfer(args_.final_cell_grad, lengths));
+    if (!problem_.is_gru) in.add(buffers_.cell_grad.transfer(args_.final_cell_grad, lengths));
     if (!problem_.skips_padding) return in;
     in.add(rows_transfer(args_.output, buffers_.outputs, lengths, problem_.directions));
-    if (args_.output_grad) in.add(with_operands(*args_.output_grad, lengths, problem_.directions));
+    if (!args_.output_grad) return in;
+    Transfer grad =
+        rows_transfer(*args_.output_grad, buffers_.output_grads, lengths, problem_.directions);
+    grad.row_stride = buffers_.grads_width;
+    in.add(grad);
     return in;
   }
 
   Transfers transfers_out(const Lengths& lengths) const {
     Transfers out(Transfers::Way::kOut);
-    if (args_.input_grad && !multiplies_into(*args_.input_grad) &&
-        !buffers_.windows_share_operands) {
-      out.add(with_operands(*args_.input_grad, lengths, 1));
+    if (args_.input_grad && !multiplies_into(*args_.input_grad)) {
+      out.add(buffers_.windows_share_operands ? zeros_past_the_windows(*args_.input_grad)
+                                              : from_operands(*args_.input_grad, lengths));
     }
     if (args_.initial_hidden_grad)
       out.add(buffers_.hidden_grad.transfer(args_.initial_hidden_grad, lengths));
@@ -132,8 +153,9 @@ class Backward {
 
   Sequences output_grad() const {
     if (!args_.output_grad) return {};
-    return problem_.skips_padding ? Sequences::padded(problem_, buffers_.operands, buffers_.widest)
-                                  : Sequences::of(problem_, *args_.output_grad);
+    return problem_.skips_padding
+               ? Sequences::padded(problem_, buffers_.output_grads, buffers_.grads_width)
+               : Sequences::of(problem_, *args_.output_grad);
   }
 
   Sequences outputs_of(int index) const {
@@ -144,20 +166,12 @@ class Backward {
 
   Recurrence recurrence_of(int index, int slot, const Lengths& lengths) const {
     const BackwardBuffers::Slot& own = buffers_.slots[slot];
-    return {problem_,
-            lengths,
-            own.weights.recurrent,
-            own.weights.projection,
-            nullptr,
-            kept(index).gates,
-            kept(index).cells,
-            is_last(index) ? output_grad() : Sequences{},
-            buffers_.hidden_grad.of_layer(index),
-            buffers_.cell_grad.of_layer(index),
-            own.gate_grads,
-            own.unprojected,
-            own.projected_grads,
-            slot};
+    return {problem_, lengths, own.weights.recurrent, own.weights.projection, own.weights.biases,
+            // A cell reads its gates before it writes their gradients.
+            problem_.recomputes_gates ? own.gate_grads : kept(index).gates, kept(index).cells,
+            is_last(index) ? output_grad() : Sequences{}, buffers_.hidden_grad.of_layer(index),
+            buffers_.cell_grad.of_layer(index), own.gate_grads, own.unprojected,
+            own.projected_grads, slot};
   }
 
   /// Takes the layers from `top` down through time.
@@ -165,72 +179,81 @@ class Backward {
                  std::span<const Weights> weight_grads) const {
     std::array<bool, kMaxOverlap> has_begun{};
     const auto enter = [&](Recurrence& window) {
-      if (!is_last(top - window.slot))
-        window.sequences = Sequences::padded(problem_, operands_of(window));
+      const int slot = window.slot;
+      if (!is_last(top - slot))
+        window.sequences = Sequences::padded(problem_, output_grads_of(window));
+      if (!problem_.recomputes_gates) return;
+      in_chunks(window, [&](const Recurrence& part) {
+        recompute_gates(top - slot, stack.layers.at(slot), part);
+      });
     };
-    buffers_.loop.run(context_, stack, enter, [&](const Recurrence& window) {
-      if (!weight_grads.empty()) {
-        find_weight_grads(top - window.slot, stack.layers.at(window.slot), window,
-                          std::exchange(has_begun.at(window.slot), true), weight_grads);
-      }
-      find_input_grad(top - window.slot, window, weights);
-    });
+    const auto leave = [&](const Recurrence& window) {
+      const int slot = window.slot;
+      in_chunks(window, [&](const Recurrence& part) {
+        if (!weight_grads.empty()) {
+          find_weight_grads(top - slot, stack.layers.at(slot), part,
+                            std::exchange(has_begun.at(slot), true), weight_grads);
+        }
+        find_input_grad(top - slot, part, weights);
+      });
+    };
+    buffers_.loop.run(context_, stack, enter, leave);
+  }
+
+  template <class Body>
+  void in_chunks(const Recurrence& window, const Body& body) const {
+    if (buffers_.chunks.empty()) return body(window);
+    for (const Window& chunk : buffers_.chunks) body(window.chunk(chunk.first, chunk.end));
+  }
+
+  void recompute_gates(int index, const Recurrence& layer, const Recurrence& window) const {
+    layer_inputs().multiply(index, window, input_of(index, window),
+                            buffers_.slots[window.slot].input_weights);
+    buffers_.recurrent_sums.add(context_, window, previous_outputs_of(index, layer, window),
+                                buffers_.loop.products().gemm_workspace());
+  }
+
+  void* previous_outputs_of(int index, const Recurrence& layer, const Recurrence& window) const {
+    for_each(context_, problem_.dtype,
+             PreviousOutputs{layer, outputs_of(index), buffers_.initial_hidden.of_layer(index),
+                             window.lengths.skipped_rows, window.rows(), operands_of(window)});
+    return operands_of(window);
   }
 
   void find_weight_grads(int index, const Recurrence& layer, const Recurrence& window,
                          bool accumulate, std::span<const Weights> grads) const {
-    for_each(context_, problem_.dtype,
-             PreviousOutputs{layer, outputs_of(index), buffers_.initial_hidden.of_layer(index),
-                             window.lengths.skipped_rows, window.rows(), operands_of(window)});
     const auto find = [&](WeightMatrix matrix, void* right) {
       buffers_.weight_grads.find(context_, buffers_.loop.products(), matrix, index, window,
                                  accumulate, right, grads);
     };
-    find(WeightMatrix::kRecurrent, operands_of(window));
+    find(WeightMatrix::kRecurrent, previous_outputs_of(index, layer, window));
     find(WeightMatrix::kInput, input_of(index, window));
     if (problem_.projects) find(WeightMatrix::kProjection, window.unprojected);
   }
 
-  /// What a window of the layer read, with zeros in any padding that a product will read.
   void* input_of(int index, const Recurrence& window) const {
-    const LstmInputs& inputs = args_.inputs;
-    const DType dtype = problem_.dtype;
-    const Lengths& lengths = window.lengths;
-    void* copy = operands_of(window);
-    if (index > 0) {
-      void* outputs = advance(kept(index - 1).outputs,
-                              int64_t{lengths.skipped_rows} * problem_.padded_inputs(index), dtype);
-      if (inputs.dropout == 0) return outputs;
-      for_each(context_, dtype, Dropout(problem_, inputs, index - 1, outputs, copy).of(window));
-      return copy;
-    }
-    const ConstTensorView input = window.part_of(inputs.input);
-    const bool reads_padding = lengths.of_sequences != nullptr && !problem_.is_packed && !gathers();
-    if (!reads_padding && suits_gemm(problem_, input)) return const_cast<void*>(input.data);
-    Transfers in(Transfers::Way::kIn);
-    in.add(rows_transfer(input, copy, lengths));
-    for_each(context_, dtype, in);
-    return copy;
+    void* below = index > 0 ? kept(index - 1).outputs : nullptr;
+    return layer_inputs().rows_of(index, window, below, operands_of(window));
   }
 
   void find_input_grad(int index, const Recurrence& window,
                        std::span<const Weights> weights) const {
-    void* operands = operands_of(window);
     if (index > 0) {
-      multiply_back(index, window, weights, operands, problem_.padded_inputs(index));
+      void* grads = output_grads_of(window);
+      multiply_back(index, window, weights, grads, problem_.padded_inputs(index));
       if (args_.inputs.dropout == 0) return;
       return for_each(context_, problem_.dtype,
-                      Dropout(problem_, args_.inputs, index - 1, operands, operands).of(window));
+                      Dropout(problem_, args_.inputs, index - 1, grads, grads).of(window));
     }
     if (!args_.input_grad) return;
     const ConstTensorView grad = window.part_of(*args_.input_grad);
     if (multiplies_into(*args_.input_grad)) {
       return multiply_back(0, window, weights, const_cast<void*>(grad.data), problem_.inputs);
     }
-    multiply_back(0, window, weights, operands, buffers_.widest);
+    multiply_back(0, window, weights, operands_of(window), buffers_.widest);
     if (!buffers_.windows_share_operands) return;
     Transfers out(Transfers::Way::kOut);
-    out.add(with_operands(grad, window.lengths, 1));
+    out.add(from_operands(grad, window.lengths));
     for_each(context_, problem_.dtype, out);
   }
 
@@ -241,7 +264,7 @@ class Backward {
     const int width = problem_.padded_inputs(index);
     const InputWeights& input_weights = buffers_.slots[window.slot].input_weights;
     for (int first = 0; first < width; first += input_weights.columns) {
-      if (buffers_.is_lean) {
+      if (buffers_.defers_input_weights) {
         Transfers in(Transfers::Way::kIn);
         input_weights.pack(in, problem_, index, weights, first);
         for_each(context_, problem_.dtype, in);

@@ -7,6 +7,7 @@
 
 #include "core/workspace.h"
 #include "ops/lstm/packing.h"
+#include "ops/lstm/recurrent_sums.h"
 #include "ops/lstm/time_loop.h"
 #include "ops/lstm/weight_grads.h"
 
@@ -28,16 +29,26 @@ struct BackwardBuffers {
   int32_t* lengths;
   PackedStates initial_hidden, hidden_grad, cell_grad;
   TimeLoop loop;
+  /// A loop in both directions has no windows. If its gates are recomputed, the products before and
+  /// after it may take these in turn, for their smaller operands.
+  std::vector<Window> chunks;
   /// Whether a layer's input weights and all its wide gradients are too much to hold at once.
   bool is_lean;
+  /// Whether its input weights are then packed last. Recomputed gates need them first.
+  bool defers_input_weights;
   WeightGrads weight_grads;
   std::vector<Slot> slots;
-  /// Each window has `widest` elements for each of its rows. They hold in turn a layer's output
-  /// gradient, its previous outputs, its input, and its input gradient.
+  /// A window has `widest` elements for each of its rows. They hold in turn a layer's previous
+  /// outputs, its input, and its input gradient.
   int widest;
   void* operands = nullptr;
-  /// Whether the windows of a lone layer take the same operands in turn.
+  /// Whether all windows take the same operands in turn.
   bool windows_share_operands;
+  /// The output gradients that are not the caller's, with `grads_width` elements for each row of
+  /// any window. Unless windows share the operands, these are the operands.
+  int grads_width;
+  void* output_grads = nullptr;
+  RecurrentSums recurrent_sums;
   /// The last layer's, packed, if padding is skipped.
   void* outputs = nullptr;
 };

@@ -258,7 +258,7 @@ class BackwardCells : public CellsBase<typename Math::Element, kWidth> {
     }
     // The final state's gradient joins at the sequence's last step.
     if (place.exists() && place.is_last()) {
-      state = this->in_states(layer_.cell_states, place);
+      state = Cell::kStateIsHidden ? State{} : this->in_states(layer_.cell_states, place);
       const State final_grads = this->in_states(layer_.hidden_states, place);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) hidden_grads_[i] += final_grads[i];

@@ -19,20 +19,20 @@ GemmOperand projection_of(const Recurrence& layer) {
 }  // namespace
 
 FoldedProjection::FoldedProjection(Arena& arena, const RowProducts& products,
-                                   const Problem& problem, Pass pass, int overlap)
-    : products_(products), pass_(pass) {
+                                   const Problem& problem, Pass pass, int overlap, int64_t rows)
+    : products_(products), pass_(pass), rows_(rows) {
   const DType wide = accumulator_type(problem.dtype);
   const int64_t units = problem.padded_units();
   const int64_t states = int64_t{problem.directions} * problem.batch;
-  const int64_t rows = problem.directions * problem.rows();
   for (int slot = 0; slot < overlap; ++slot) {
     weights_.at(slot) =
         take(arena, units * problem.directions * problem.padded_gates(), problem.dtype);
     hidden_states_.at(slot) = take(arena, states * units, wide);
   }
-  projected_ = take(arena, rows * problem.padded_outputs(), problem.dtype);
+  projected_ = take(arena, rows * problem.directions * problem.padded_outputs(), problem.dtype);
+  const int copies = problem.recomputes_gates ? overlap : pass == Pass::kForward ? 1 : 0;
+  unprojected_ = take(arena, copies * rows * problem.directions * units, problem.dtype);
   if (pass == Pass::kBackward) return;
-  unprojected_ = take(arena, rows * units, problem.dtype);
   initial_ = take(arena, states * problem.padded_outputs(), problem.dtype);
   initial_sums_ = take(arena, states * problem.padded_gates(), wide);
 }
@@ -69,9 +69,10 @@ Recurrence FoldedProjection::begin(const Context& context, const Recurrence& lay
 }
 
 void* FoldedProjection::unprojected_of(const Recurrence& layer) const {
-  if (pass_ == Pass::kBackward) return layer.unprojected;
-  return advance(unprojected_, int64_t{layer.lengths.skipped_rows} * layer.padded_units(),
-                 layer.dtype);
+  // Until the loop has ended, a backward pass that can read its gates again needs no outputs.
+  if (pass_ == Pass::kBackward && !layer.recomputes_gates) return layer.unprojected;
+  const int64_t first = layer.recomputes_gates ? layer.slot * rows_ : layer.lengths.skipped_rows;
+  return advance(unprojected_, first * layer.padded_units(), layer.dtype);
 }
 
 void FoldedProjection::begin_forward(const Context& context, const Recurrence& layer) const {
@@ -89,10 +90,11 @@ void FoldedProjection::begin_backward(const Context& context, const Recurrence& 
   const int units = layer.padded_units();
   const int outputs = layer.padded_outputs();
   const GemmOperand unprojection{layer.projection, units, outputs};
-  // Until the loop has ended, `unprojected` holds the gradient of the plain layer's outputs.
+  // The loop writes its gradients over recomputed gates.
+  if (layer.recomputes_gates) for_each(context, layer.dtype, RecomputeUnprojected{layer});
   for_each(context, layer.dtype, CollectOutputGrads{{layer, layer.projected_grads}});
   products_.multiply(context, by_direction(layer, layer.projected_grads, outputs),
-                     unprojection.transposed(), by_direction(layer, layer.unprojected, units),
+                     unprojection.transposed(), by_direction(layer, unprojected_of(layer), units),
                      layer.directions);
 }
 
@@ -107,7 +109,7 @@ void FoldedProjection::finish(const Context& context, const Recurrence& layer) c
   products_.multiply(context, by_direction(layer, layer.gate_grads, layer.padded_gates()),
                      recurrent.transposed(), projected, layer.directions);
   for_each(context, layer.dtype, PassGradsBack{{layer, projected_}});
-  for_each(context, layer.dtype, RecomputeUnprojected{layer});
+  if (!layer.recomputes_gates) for_each(context, layer.dtype, RecomputeUnprojected{layer});
 }
 
 void FoldedProjection::multiply(const Context& context, const Recurrence& layer,

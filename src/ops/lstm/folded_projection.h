@@ -17,9 +17,9 @@ namespace hotlayers::lstm_detail {
 /// one exchange a step in place of two. All steps are then projected at once, after the loop.
 class FoldedProjection {
  public:
-  /// For up to `overlap` layers in flight.
+  /// For up to `overlap` layers in flight, which take at most so many `rows` at a time.
   FoldedProjection(Arena& arena, const RowProducts& products, const Problem& problem, Pass pass,
-                   int overlap);
+                   int overlap, int64_t rows);
 
   /// Makes the plain layer's weights, for all the windows of `layer`.
   void fold(const Context& context, const Recurrence& layer) const;
@@ -41,13 +41,15 @@ class FoldedProjection {
 
   RowProducts products_;
   Pass pass_;
+  int64_t rows_;
   /// Each plain layer's recurrent weights, and its wide hidden states.
   std::array<void*, kMaxOverlap> weights_{}, hidden_states_{};
   /// [rows][D][outputs]: the outputs, or the gradients that each step passes back.
   void* projected_;
-  /// For the forward pass: the plain layer's outputs, the initial state in the input's type, and
-  /// its wide share of the gates.
-  void *unprojected_ = nullptr, *initial_ = nullptr, *initial_sums_ = nullptr;
+  /// See `unprojected_of`.
+  void* unprojected_ = nullptr;
+  /// For the forward pass: the initial state in the input's type, and its wide share of the gates.
+  void *initial_ = nullptr, *initial_sums_ = nullptr;
 };
 
 }  // namespace hotlayers::lstm_detail

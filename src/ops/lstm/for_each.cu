@@ -5,6 +5,7 @@
 #include "ops/lstm/lengths.h"
 #include "ops/lstm/numerics.cuh"
 #include "ops/lstm/previous_outputs.h"
+#include "ops/lstm/recurrent_sums.h"
 #include "ops/lstm/single_step.h"
 #include "ops/lstm/steps.h"
 #include "ops/lstm/transfers.h"
@@ -35,6 +36,7 @@ template void for_each_cuda(const Context&, DType, const ListRealRows&);
 template void for_each_cuda(const Context&, DType, const Dropout&);
 template void for_each_cuda(const Context&, DType, const PreviousOutputs&);
 template void for_each_cuda(const Context&, DType, const AddParts&);
+template void for_each_cuda(const Context&, DType, const AddRecurrentSums&);
 template void for_each_cuda(const Context&, DType, const FirstOperand<1>&);
 template void for_each_cuda(const Context&, DType, const CellStep<1>&);
 template void for_each_cuda(const Context&, DType, const FinishProducts<SingleCells, 1>&);

@@ -5,9 +5,10 @@
 #include <vector>
 
 #include "gpu/runtime.h"
-#include "ops/lstm/dropout.h"
 #include "ops/lstm/for_each.h"
 #include "ops/lstm/forward_loop.h"
+#include "ops/lstm/layer_input.h"
+#include "ops/lstm/memory_budget.h"
 #include "ops/lstm/packing.h"
 #include "ops/lstm/passes.h"
 #include "ops/lstm/single_step.h"
@@ -26,12 +27,18 @@ Problem check_arguments(const Check& check, const LstmArgs& args, CellKind cell)
   check_state(check, "final_cell", problem, args.final_cell, problem.units);
   if (args.final_hidden) check.writable("final_hidden", *args.final_hidden);
   if (args.final_cell) check.writable("final_cell", *args.final_cell);
-  if (args.reserve) {
-    check_reserve(check, problem, args.inputs, *args.reserve);
-    check.disjoint("reserve", *args.reserve, "input", args.inputs.input);
-    check.disjoint("reserve", *args.reserve, "output", args.output);
-  }
-  return problem;
+  if (!args.reserve) return problem;
+  const Problem with_reserve = check_reserve(check, problem, args.inputs, *args.reserve);
+  check.disjoint("reserve", *args.reserve, "input", args.inputs.input);
+  check.disjoint("reserve", *args.reserve, "output", args.output);
+  return with_reserve;
+}
+
+/// That path holds the wide sums of all its sequences, which for thousands of them is too much.
+bool trains_by_a_single_step(const Context& context, const Problem& problem) {
+  return problem.steps == 1 && !problem.recomputes_gates &&
+         std::cmp_less_equal(single_step_workspace(context, problem),
+                             room_below_cudnn(problem, Pass::kForward));
 }
 
 class Forward {
@@ -46,10 +53,10 @@ class Forward {
         hidden_(arena, problem, problem.outputs),
         cell_(arena, problem, problem.units),
         loop_memory_(arena.take_span(room_.bytes())) {
-    const bool keeps_inner = problem.layers > 1 && (!args.reserve || args.inputs.dropout > 0);
-    const int width =
-        std::max(suits_gemm(problem, args.inputs.input) ? 0 : problem.padded_inputs(0),
-                 keeps_inner || problem.skips_padding ? problem.padded_inputs(1) : 0);
+    const bool keeps_inner = problem.layers > 1 && !problem.recomputes_gates &&
+                             (!args.reserve || args.inputs.dropout > 0);
+    const int width = std::max(copies_input() ? problem.padded_inputs(0) : 0,
+                               keeps_inner || problem.skips_padding ? problem.padded_inputs(1) : 0);
     inputs_ = take(arena, problem.rows() * width, problem.dtype);
     const int gates = args.reserve ? 0 : problem.directions * problem.padded_gates();
     gates_ = take(arena, problem.rows() * gates, problem.dtype);
@@ -67,7 +74,7 @@ class Forward {
     Transfers in(Transfers::Way::kIn);
     in.add(hidden_.transfer(inputs.initial_hidden, lengths));
     in.add(cell_.transfer(problem_.is_gru ? inputs.initial_hidden : inputs.initial_cell, lengths));
-    if (!suits_gemm(problem_, inputs.input)) in.add(rows_transfer(inputs.input, inputs_, lengths));
+    if (copies_input()) in.add(rows_transfer(inputs.input, inputs_, lengths));
     if (problem_.skips_padding && args_.reserve && args_.reserve->shape.size() == 3)
       in.add(zeros_for_spare_rows(*args_.reserve));
 
@@ -78,12 +85,14 @@ class Forward {
         own.input_weights.pack(in, problem_, first + slot, weights);
         own.weights.pack(in, problem_, Pass::kForward, first + slot, weights);
         for_each(context_, problem_.dtype, std::exchange(in, Transfers(Transfers::Way::kIn)));
-        stack.add(recurrence_of(first + slot, slot, own.weights, lengths));
+        stack.add(recurrence_of(forward, first + slot, slot, lengths));
       }
       if (problem_.rows() == 0) continue;
-      multiply_input(forward, first, stack.layers[0]);
+      // The first layer's input is all there, but its gates may have room for one window alone.
+      const bool by_windows = problem_.recomputes_gates;
+      if (!by_windows) multiply_input(forward, first, stack.layers[0]);
       loop.run(context_, stack, [&](const Recurrence& window) {
-        if (window.slot > 0) multiply_input(forward, first + window.slot, window);
+        if (window.slot > 0 || by_windows) multiply_input(forward, first + window.slot, window);
       });
     }
 
@@ -114,23 +123,27 @@ class Forward {
 
   /// Gives the gates of a window of layer `index` their input's share.
   void multiply_input(const ForwardLoop& forward, int index, const Recurrence& window) const {
-    const DType dtype = problem_.dtype;
-    const int width = problem_.padded_inputs(index);
-    const int gates = problem_.directions * problem_.padded_gates();
-    const int64_t skipped = int64_t{window.lengths.skipped_rows} * width;
-    void* input = advance(index == 0 ? first_input() : kept(index - 1).outputs, skipped, dtype);
-    if (index > 0 && args_.inputs.dropout > 0) {
-      void* outputs = std::exchange(input, advance(inputs_, skipped, dtype));
-      for_each(context_, dtype,
-               Dropout(problem_, args_.inputs, index - 1, outputs, input).of(window));
+    const LayerInputs inputs{context_, args_.inputs, problem_, forward.loop.products()};
+    const InputWeights& weights = forward.slots[window.slot].input_weights;
+    void* below = index > 0 ? kept(index - 1).outputs : nullptr;
+    if (problem_.recomputes_gates) {
+      return inputs.multiply(index, window, inputs.rows_of(index, window, below, forward.operands),
+                             weights);
     }
-    const GemmOperand weights{forward.slots[window.slot].input_weights.data, gates, width};
-    forward.loop.products().multiply(context_, {input, window.rows(), width}, weights.transposed(),
-                                     {window.gates, window.rows(), gates});
+    const int64_t skipped = int64_t{window.lengths.skipped_rows} * problem_.padded_inputs(index);
+    void* copy = advance(inputs_, skipped, problem_.dtype);
+    inputs.multiply(index, window,
+                    index == 0 ? first_input() : inputs.rows_of(index, window, below, copy),
+                    weights);
   }
 
-  const void* first_input() const {
-    return suits_gemm(problem_, args_.inputs.input) ? args_.inputs.input.data : inputs_;
+  /// Whether all of the input is copied at the start. Gates that go by windows copy their own rows.
+  bool copies_input() const {
+    return !problem_.recomputes_gates && !suits_gemm(problem_, args_.inputs.input);
+  }
+
+  void* first_input() const {
+    return copies_input() ? inputs_ : const_cast<void*>(args_.inputs.input.data);
   }
 
   Sequences outputs_of(int index) const {
@@ -139,9 +152,11 @@ class Forward {
                                   : Sequences::of(problem_, args_.output);
   }
 
-  Recurrence recurrence_of(int index, int slot, const LoopWeights& weights,
+  Recurrence recurrence_of(const ForwardLoop& forward, int index, int slot,
                            const Lengths& lengths) const {
-    const Reserved own = kept(index);
+    const LoopWeights& weights = forward.slots[slot].weights;
+    Reserved own = kept(index);
+    if (problem_.recomputes_gates) own.gates = forward.gates.at(slot);
     Recurrence layer{problem_,       lengths,   weights.recurrent, weights.projection,
                      weights.biases, own.gates, own.cells,         outputs_of(index)};
     layer.hidden_states = hidden_.of_layer(index);
@@ -169,9 +184,10 @@ size_t workspace(const Context& context, const LstmArgs& args, CellKind cell,
   const Check check(name_of(cell), context, Check::Purpose::kQuery);
   const SortedBatch batch(check_arguments(check, args, cell), args.inputs, args.reserve);
   const Problem& problem = batch.problem();
+  const size_t general = measure<Forward>(context, args, problem, forced);
+  if (args.reserve && !trains_by_a_single_step(context, problem)) return general;
   // Which path runs depends on addresses, which a query does not know.
-  return std::max(measure<Forward>(context, args, problem, forced),
-                  single_step_workspace(context, problem));
+  return std::max(general, single_step_workspace(context, problem));
 }
 
 void run(const Context& context, const LstmArgs& args, CellKind cell,
@@ -185,7 +201,12 @@ void run(const Context& context, const LstmArgs& args, CellKind cell,
       context.workspace.size() >= measure<Forward>(context, args, problem, forced);
   const std::vector<Weights> weights =
       check_weights(check, "weights", problem, args.inputs.weights);
-  const auto step = forced ? std::nullopt : plan_single_step(context, problem, args, weights);
+  // A workspace that was sized for training on more steps may have no room for a single one's path.
+  const bool may_step =
+      !args.reserve || (trains_by_a_single_step(context, problem) &&
+                        context.workspace.size() >= single_step_workspace(context, problem));
+  const auto step =
+      may_step && !forced ? plan_single_step(context, problem, args, weights) : std::nullopt;
   check.workspace(context, step ? single_step_workspace(context, problem)
                                 : measure<Forward>(context, args, problem, forced));
   gpu::in_scope(context, name_of(cell), [&] {

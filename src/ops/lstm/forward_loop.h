@@ -2,6 +2,7 @@
 
 #include <hotlayers/context.h>
 
+#include <array>
 #include <optional>
 #include <vector>
 
@@ -27,10 +28,14 @@ struct ForwardLoop {
 
   TimeLoop loop;
   std::vector<Slot> slots;
+  /// If the reserve lacks the gates: those of each slot's window, and room for one window's input.
+  std::array<void*, kMaxOverlap> gates{};
+  void* operands = nullptr;
 };
 
 /// The memory that a forward pass sets aside for its ForwardLoop, which serves smaller problems
-/// too. That is enough for any config, except in training, where it keeps to the budget.
+/// too. That is enough for any config, except in training, where it keeps to the budget. If the
+/// reserve lacks the gates, it has room for one config of this problem alone.
 class ForwardRoom {
  public:
   ForwardRoom(const Context& context, const Problem& problem, const std::optional<Target>& target,
@@ -41,9 +46,11 @@ class ForwardRoom {
   LoopChoice choose_loop(const Context& context, const Problem& problem) const;
 
  private:
+  LoopChoice fastest_within(const Context& context, const Problem& problem, size_t bytes) const;
+
   std::optional<Target> target_;
   std::optional<Config> forced_;
-  size_t bytes_;
+  size_t bytes_ = 0;
   bool holds_any_ = true;
 };
 

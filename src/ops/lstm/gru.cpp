@@ -55,6 +55,10 @@ int64_t gru_reserve_width(const GruConfig& config) {
   return problem.reserve_width(problem.layers);
 }
 
+int64_t gru_reserve_width_for(const Context& context, const GruInputs& inputs) {
+  return lstm_detail::reserve_width_for(context, as_lstm(inputs), kCell);
+}
+
 void gru(const Context& context, const GruArgs& args) {
   lstm_detail::run(context, as_lstm(args), kCell);
 }

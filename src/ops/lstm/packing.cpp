@@ -73,6 +73,10 @@ Transfer oriented(Pass pass, const Transfer& transfer) {
 
 int64_t all_gates(const Problem& problem) { return problem.directions * problem.padded_gates(); }
 
+bool needs_biases(const Problem& problem, Pass pass) {
+  return pass == Pass::kForward || problem.recomputes_gates;
+}
+
 int columns_within(const Problem& problem, int64_t most_bytes) {
   // A piece has whole tiles of cuBLAS's.
   constexpr int kTileColumns = 256;
@@ -149,25 +153,27 @@ Lengths pack_lengths(const Context& context, const Problem& problem,
   return packed;
 }
 
-PackedStates::PackedStates(Arena& arena, const Problem& problem, int width)
+PackedStates::PackedStates(Arena& arena, const Problem& problem, int width,
+                           std::optional<DType> dtype)
     : problem_(problem),
       width_(width),
+      dtype_(dtype.value_or(accumulator_type(problem.dtype))),
       data_(take(arena,
                  int64_t{problem.layers} * problem.directions * problem.batch *
                      round_up(width, kVectorWidth),
-                 accumulator_type(problem.dtype))) {}
+                 dtype_)) {}
 
 void* PackedStates::of_layer(int layer) const {
   return advance(
       data_, int64_t{layer} * problem_.directions * problem_.batch * round_up(width_, kVectorWidth),
-      accumulator_type(problem_.dtype));
+      dtype_);
 }
 
 Transfer PackedStates::transfer(const std::optional<ConstTensorView>& state,
                                 const Lengths& lengths) const {
   const ConstTensorView view =
       state.value_or(ConstTensorView(nullptr, problem_.dtype, {}, problem_.state_shape(width_)));
-  return {.ours = {data_, true},
+  return {.ours = {data_, dtype_ != problem_.dtype},
           .theirs = Buffer::of(problem_, view),
           .rows = Axis::leading(view),
           .columns = Axis::padded(width_, view.strides[2]),
@@ -201,7 +207,7 @@ Transfer rows_transfer(const ConstTensorView& view, void* buffer, const Lengths&
 LoopWeights::LoopWeights(Arena& arena, const Problem& problem, Pass pass)
     : recurrent(take(arena, recurrent_size(problem), problem.dtype)),
       projection(take(arena, projection_size(problem), problem.dtype)),
-      biases(take(arena, pass == Pass::kForward ? 2 * all_gates(problem) : 0,
+      biases(take(arena, needs_biases(problem, pass) ? 2 * all_gates(problem) : 0,
                   accumulator_type(problem.dtype))) {}
 
 void LoopWeights::pack(Transfers& transfers, const Problem& problem, Pass pass, int layer,
@@ -216,7 +222,7 @@ void LoopWeights::pack(Transfers& transfers, const Problem& problem, Pass pass, 
     if (weights.projection) {
       add({projection}, oriented(pass, projection_weights(problem, *weights.projection)));
     }
-    if (pass == Pass::kBackward) continue;
+    if (!needs_biases(problem, pass)) continue;
     add({biases, true}, bias_row(problem, weights.input_bias, input_gates));
     add({biases, true}, bias_row(problem, weights.recurrent_bias, recurrent_sums),
         problem.directions);

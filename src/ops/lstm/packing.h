@@ -24,10 +24,10 @@ Lengths pack_lengths(const Context& context, const Problem& problem,
                      const std::optional<ConstTensorView>& lengths, int32_t* buffer,
                      bool sorts = false);
 
-/// Wide [L][D][B][padded width].
+/// [L][D][B][padded width], which is wide unless it is given the input's type.
 class PackedStates {
  public:
-  PackedStates(Arena& arena, const Problem& problem, int width);
+  PackedStates(Arena& arena, const Problem& problem, int width, std::optional<DType> dtype = {});
 
   void* of_layer(int layer) const;
   /// An absent state comes in as zeros, and goes out nowhere.
@@ -36,6 +36,7 @@ class PackedStates {
  private:
   Problem problem_;
   int width_;
+  DType dtype_;
   void* data_;
 };
 

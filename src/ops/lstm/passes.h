@@ -21,4 +21,6 @@ size_t workspace(const Context& context, const LstmArgs& args, CellKind cell,
 size_t workspace(const Context& context, const LstmBackwardArgs& args, CellKind cell,
                  const std::optional<Config>& forced = {});
 
+int64_t reserve_width_for(const Context& context, const LstmInputs& inputs, CellKind cell);
+
 }  // namespace hotlayers::lstm_detail

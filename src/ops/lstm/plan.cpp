@@ -98,7 +98,10 @@ int64_t most_ring_bytes(const Problem& problem, const DeviceFacts& device) {
   const int64_t cells = int64_t{device.multiprocessors} * kMaxCellThreads * kMaxWidth;
   const int loops = problem.directions * most_overlap(problem);
   const int64_t columns = loops * (int64_t{problem.batch} + kMaxColumns);
-  const int units = round_up(problem.units, kProductWarps * kWarpUnits);
+  // A team with a ring has several blocks, so each has fewer units than the layer.
+  const auto most_of_a_block = static_cast<int>(std::bit_floor<unsigned>(problem.units - 1));
+  if (most_of_a_block < kWarpUnits) return 0;
+  const int units = round_up(problem.units, std::min(most_of_a_block, kProductWarps * kWarpUnits));
   return kRingSlots * std::min(columns * units, cells) * size_of(problem.dtype);
 }
 

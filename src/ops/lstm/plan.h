@@ -33,8 +33,8 @@ struct Config {
   /// Whether a projection is folded into the recurrent weights, which a persistent kernel needs.
   bool folds = false;
   /// This many layers run at once, each a *window* of steps behind the one that feeds it. A
-  /// backward pass of one direction may have windows for their smaller buffers alone, and a packed
-  /// batch's then have that share of its rows. 0 is no window.
+  /// pass may have windows for their smaller buffers alone, and a packed batch's then have that
+  /// share of its rows. In both directions, they cut only the products. 0 is no window.
   int overlap = 1, window = 0;
   /// Whether the device sorts the sequences and lists their real rows, for a padded batch whose
   /// layers do not overlap. See RowProducts.

@@ -12,7 +12,7 @@ namespace hotlayers::lstm_detail {
 struct PreviousOutputs {
   Recurrence layer;
   Sequences outputs;
-  /// Wide [D][B][outputs].
+  /// [D][B][outputs].
   void* initial;
   /// It takes so many `rows`, from the `first` on.
   int64_t first, rows;
@@ -45,7 +45,7 @@ struct PreviousOutputs {
     } else if (row.has_step(0)) {
       const int64_t at =
           layer.in_states(row.sequence, row.direction, layer.padded_outputs(), row.unit);
-      values = AlignedVector<Real>::at(initial, at).template as<T>();
+      values = AlignedVector<T>::at(initial, at);
     }
     AlignedVector<T>::at(to, index * kVectorWidth) = values;
   }

@@ -162,6 +162,7 @@ Problem Problem::of(const Check& check, const LstmInputs& inputs, CellKind cell)
   Problem problem = of(check, inputs.config, cell);
   (inputs.input.shape.size() == 2 ? describe_packed : describe_padded)(check, inputs, problem);
   problem.dtype = inputs.input.dtype;
+  problem.has_initial_states = inputs.initial_hidden || inputs.initial_cell;
   check_state(check, "initial_hidden", problem, inputs.initial_hidden, problem.outputs);
   check_state(check, "initial_cell", problem, inputs.initial_cell, problem.units);
   check.that(inputs.dropout >= 0 && inputs.dropout <= 1, "dropout is ", inputs.dropout,
@@ -216,15 +217,16 @@ int64_t Problem::rows_before(int step) const {
 
 int64_t Problem::reserve_width(int layer) const {
   const int64_t with_outputs = std::min(layer, layers - 1);
-  return directions *
-         (int64_t{layer} * (padded_gates() + padded_units()) + with_outputs * padded_outputs());
+  const int64_t kept = padded_units() + (recomputes_gates ? 0 : padded_gates());
+  return directions * (layer * kept + with_outputs * padded_outputs());
 }
 
 Reserved Reserved::of(const Problem& problem, const ConstTensorView& reserve, int layer) {
   const int64_t cells = problem.rows() * problem.directions * problem.padded_units();
-  void* gates = advance(reserve.data, problem.rows() * problem.reserve_width(layer), problem.dtype);
-  return {gates, advance(gates, kGates * cells, problem.dtype),
-          advance(gates, (kGates + 1) * cells, problem.dtype)};
+  void* first = advance(reserve.data, problem.rows() * problem.reserve_width(layer), problem.dtype);
+  if (problem.recomputes_gates) return {nullptr, first, advance(first, cells, problem.dtype)};
+  return {first, advance(first, kGates * cells, problem.dtype),
+          advance(first, (kGates + 1) * cells, problem.dtype)};
 }
 
 std::vector<Weights> check_weights(const Check& check, const char* name, const Problem& problem,
@@ -252,8 +254,11 @@ void check_state(const Check& check, const char* name, const Problem& problem,
   if (state) check_floats(check, name, problem, *state, problem.state_shape(width));
 }
 
-void check_reserve(const Check& check, const Problem& problem, const LstmInputs& inputs,
-                   const ConstTensorView& reserve) {
+Problem check_reserve(const Check& check, Problem problem, const LstmInputs& inputs,
+                      const ConstTensorView& reserve) {
+  const Problem smaller = problem.with_recomputed_gates();
+  const int last = reserve.shape.size() - 1;
+  if (last > 0 && reserve.shape[last] == smaller.reserve_width(problem.layers)) problem = smaller;
   const int64_t width = problem.reserve_width(problem.layers);
   const bool is_packed = inputs.skip_padding && reserve.shape.size() == 2;
   check.tensor("reserve", reserve,
@@ -261,6 +266,7 @@ void check_reserve(const Check& check, const Problem& problem, const LstmInputs&
                {problem.dtype});
   check.contiguous("reserve", reserve);
   check.aligned("reserve", reserve);
+  return problem;
 }
 
 }  // namespace lstm_detail

@@ -75,11 +75,14 @@ struct Problem {
   int inputs = 0, units = 0, outputs = 0;
   bool reverse_only = false, has_bias = false, projects = false;
   bool is_gru = false;
+  bool has_initial_states = false;
   bool is_packed = false;
   /// Whether the caller's batch is padded, and ours is packed. See SortedBatch.
   bool skips_padding = false;
   /// Whether it has lengths that only the GPU knows.
   bool has_device_lengths = false;
+  /// Whether the reserve lacks the gates, so that the backward pass computes them again.
+  bool recomputes_gates = false;
   /// For a packed batch: the sum of its lengths, and those lengths on the host.
   int packed_rows = 0;
   Integers packed_lengths;
@@ -97,6 +100,14 @@ struct Problem {
     plain.outputs = units;
     plain.projects = false;
     return plain;
+  }
+
+  /// The same call with a reserve that lacks the gates. Its products never gather.
+  Problem with_recomputed_gates() const {
+    Problem smaller = *this;
+    smaller.recomputes_gates = true;
+    smaller.has_device_lengths = false;
+    return smaller;
   }
 
   /// A buffer has one row for each step of each sequence, in the order [T, B]. A packed batch has
@@ -153,7 +164,7 @@ int64_t weights_size(const Problem& problem);
 
 /// One layer's part of the reserve.
 struct Reserved {
-  /// [rows][D][units][4], before their activation.
+  /// [rows][D][units][4], before their activation. Null if they are recomputed.
   void* gates;
   /// [rows][D][units]: the cell state that each step started from.
   void* cells;
@@ -177,8 +188,9 @@ std::vector<Weights> check_weights(const Check& check, const char* name, const P
 void check_state(const Check& check, const char* name, const Problem& problem,
                  const std::optional<ConstTensorView>& state, int width);
 
-void check_reserve(const Check& check, const Problem& problem, const LstmInputs& inputs,
-                   const ConstTensorView& reserve);
+/// Returns the problem with such a reserve, whose width tells whether it has the gates.
+Problem check_reserve(const Check& check, Problem problem, const LstmInputs& inputs,
+                      const ConstTensorView& reserve);
 
 inline void* advance(const void* data, int64_t elements, DType dtype) {
   auto* bytes = static_cast<std::byte*>(const_cast<void*>(data));

@@ -68,13 +68,13 @@ struct Recurrence : Problem {
   void* biases = nullptr;
 
   /// [rows][D][units][4]. The forward pass finds the input's share here. If there are `cells` to
-  /// keep, it leaves the whole sums.
+  /// keep, it leaves the whole sums. Recomputed ones lie where their gradients will.
   void* gates = nullptr;
   void* cells = nullptr;
   /// Written by the forward pass. For the backward pass, their gradient.
   Sequences sequences;
   /// Wide [D][B][outputs] and [D][B][units], updated in place. For the backward pass, their
-  /// gradients.
+  /// gradients, of which a GRU has only the first.
   void* hidden_states = nullptr;
   void* cell_states = nullptr;
 
@@ -89,7 +89,8 @@ struct Recurrence : Problem {
   int slot = 0;
 
   /// The loop of one direction from time `first` to before `end`, whose rows count from 0 again.
-  /// The buffers that the backward pass fills hold one window at a time.
+  /// The buffers that the backward pass fills hold one window at a time, and so do gates that the
+  /// reserve lacks.
   Recurrence window(int first, int end) const {
     Recurrence part = *this;
     part.steps = end - first;
@@ -101,9 +102,21 @@ struct Recurrence : Problem {
     }
     const int position = is_packed ? part.lengths.skipped_rows : first;
     const int64_t skipped_cells = in_rows(position, 0, 0, padded_units(), 0);
-    part.gates = advance(gates, kGates * skipped_cells, dtype);
+    if (!recomputes_gates) part.gates = advance(gates, kGates * skipped_cells, dtype);
     part.cells = advance(cells, skipped_cells, dtype);
     part.sequences.data = advance(sequences.data, position * sequences.position_stride, dtype);
+    return part;
+  }
+
+  /// The same rows as that window, for products in a backward pass whose buffers hold all steps.
+  Recurrence chunk(int first, int end) const {
+    Recurrence part = window(first, end);
+    const int64_t skipped = int64_t{part.lengths.skipped_rows} * directions;
+    if (recomputes_gates) part.gates = advance(gates, skipped * padded_gates(), dtype);
+    part.gate_grads = advance(gate_grads, skipped * padded_gates(), dtype);
+    if (!projects) return part;
+    part.unprojected = advance(unprojected, skipped * padded_units(), dtype);
+    part.projected_grads = advance(projected_grads, skipped * padded_outputs(), dtype);
     return part;
   }
 

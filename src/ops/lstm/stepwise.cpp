@@ -106,11 +106,12 @@ Stepwise::Stepwise(Arena& arena, const Context& context, const Problem& problem,
   const int64_t states = int64_t{problem.directions} * problem.batch;
   const int64_t outputs = problem.padded_outputs();
   const int64_t operand = states * (forward ? outputs : problem.recurrent_gates());
-  const int64_t projected =
-      problem.projects ? std::max<int64_t>(problem.padded_units(), outputs) : 0;
+  // A projection takes the cells' units to the outputs, and the backward pass goes the other way.
+  const int64_t projected = problem.projects ? states : 0;
+  const int64_t units = problem.padded_units();
   int64_t sums = cooperative_ ? cooperative_->split.parts * states * outputs : 0;
   if (parts_ > 1) sums = parts_ * outputs * problem.batch;
-  if (forward) {
+  if (forward && config.stepper != Stepper::kFused) {
     const int few = problem.directions * std::min(problem.batch, kMostCooperativeSequences);
     sums = std::max(states * problem.recurrent_gates(),
                     problem.projects && target ? kMostParts * outputs * few : 0);
@@ -120,8 +121,9 @@ Stepwise::Stepwise(Arena& arena, const Context& context, const Problem& problem,
   void* first = take(arena, operand, problem.dtype);
   const bool alternates = forward || config_.stepper == Stepper::kFused;
   buffers_ = {first, alternates ? take(arena, operand, problem.dtype) : first,
-              take(arena, sums, wide), take(arena, states * projected, problem.dtype),
-              take(arena, states * projected, wide)};
+              take(arena, sums, wide),
+              take(arena, projected * (forward ? units : outputs), problem.dtype),
+              take(arena, projected * (forward ? outputs : units), wide)};
   if (forward || parts_ > 1) {
     gemm_workspace_ = take_gemm_workspace(arena, context, 0, 0);
   } else if (config.stepper == Stepper::kGemm) {

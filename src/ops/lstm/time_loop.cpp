@@ -7,19 +7,15 @@
 namespace hotlayers::lstm_detail {
 namespace {
 
-/// Layers that overlap keep in step. Other windows are there to save memory, so a packed batch's
-/// have equal shares of its rows, most of which come early.
-std::vector<Window> cut_windows(const Problem& problem, const Config& config) {
-  if (config.window == 0 || config.window >= problem.steps) {
-    return {{0, problem.steps, problem.rows()}};
-  }
-  const bool by_rows = problem.is_packed && config.overlap == 1;
-  const int64_t share = ceil_div(problem.rows() * config.window, int64_t{problem.steps});
+bool holds_all_steps(const Problem& problem, Pass pass) {
+  return pass == Pass::kForward && !problem.recomputes_gates;
+}
+
+/// Starts another window before each step at which the last one `is_full`.
+std::vector<Window> cut(const Problem& problem, const std::function<bool(const Window&)>& is_full) {
   std::vector<Window> windows{{}};
   for (int step = 0, sequences = problem.batch; step < problem.steps; ++step) {
-    if (by_rows ? windows.back().rows >= share : step - windows.back().first == config.window) {
-      windows.push_back({step, step, 0});
-    }
+    if (is_full(windows.back())) windows.push_back({step, step, 0});
     while (sequences > 0 && problem.rows_of_sequence(sequences - 1) <= step) --sequences;
     ++windows.back().end;
     windows.back().rows += sequences;
@@ -27,7 +23,22 @@ std::vector<Window> cut_windows(const Problem& problem, const Config& config) {
   return windows;
 }
 
+/// Layers that overlap keep in step. Other windows are there to save memory, so a packed batch's
+/// have equal shares of its rows, most of which come early.
+std::vector<Window> cut_windows(const Problem& problem, const Config& config) {
+  if (config.window == 0 || config.window >= problem.steps || problem.directions > 1) {
+    return {{0, problem.steps, problem.rows()}};
+  }
+  if (problem.is_packed && config.overlap == 1) return cut_by_rows(problem, config.window);
+  return cut(problem, [&](const Window& last) { return last.end - last.first == config.window; });
+}
+
 }  // namespace
+
+std::vector<Window> cut_by_rows(const Problem& problem, int steps) {
+  const int64_t rows = ceil_div(problem.rows() * steps, int64_t{problem.steps});
+  return cut(problem, [&](const Window& last) { return last.rows >= rows; });
+}
 
 TimeLoop::TimeLoop(Arena& arena, const Context& context, const Problem& whole, Pass pass,
                    const LoopChoice& choice)
@@ -36,7 +47,10 @@ TimeLoop::TimeLoop(Arena& arena, const Context& context, const Problem& whole, P
       windows_(cut_windows(whole, config_)),
       products_(arena, context, whole, pass, config_.gathers),
       idle_memory_(arena) {
-  if (config_.folds) folded_.emplace(arena, products_, whole, pass, config_.overlap);
+  if (config_.folds) {
+    folded_.emplace(arena, products_, whole, pass, config_.overlap,
+                    holds_all_steps(whole, pass) ? whole.rows() : most_window_rows());
+  }
   const Problem problem = config_.folds ? whole.without_projection() : whole;
   const std::optional<Target>& target = choice.target;
   if (target && config_.scope != Scope::kStepwise) {
@@ -55,8 +69,8 @@ size_t TimeLoop::most_forward_bytes(const Context& context, const Problem& probl
   if (target) {
     persistent.take(most_ring_bytes(problem, target->device));
     if (may_fold(problem)) {
-      persistent.take_span(
-          measure<FoldedProjection>(products, problem, Pass::kForward, most_overlap(problem)));
+      persistent.take_span(measure<FoldedProjection>(products, problem, Pass::kForward,
+                                                     most_overlap(problem), problem.rows()));
     }
   }
   return std::max(persistent.bytes_needed(),
@@ -70,9 +84,10 @@ void TimeLoop::run(const Context& context, const Wave& stack,
   for (const Recurrence& layer : stack) {
     if (folded_) folded_->fold(context, layer);
   }
-  // The backward pass's buffers hold no more than a window, even for a layer that is left over.
+  // A layer that is left over needs windows only for its buffers' sake.
+  const bool is_whole = stack.size == 1 && holds_all_steps(stack.layers[0], pass_);
   const Window whole{0, stack.layers[0].steps, stack.layers[0].rows()};
-  const auto cuts = stack.size == 1 && pass_ == Pass::kForward ? std::span(&whole, 1) : windows_;
+  const auto cuts = is_whole ? std::span(&whole, 1) : windows_;
   const auto windows = static_cast<int>(cuts.size());
   const bool descends = stack.layers[0].reverse_only != (pass_ == Pass::kBackward);
   for (int lead = 0; lead < windows + stack.size - 1; ++lead) {

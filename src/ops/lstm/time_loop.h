@@ -2,6 +2,7 @@
 
 #include <hotlayers/context.h>
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 #include <vector>
@@ -20,6 +21,9 @@ struct Window {
   int first, end;
   int64_t rows;
 };
+
+/// Windows of whole steps, each with about the rows that so many `steps` have on average.
+std::vector<Window> cut_by_rows(const Problem& problem, int steps);
 
 /// Runs one pass's loops over time, by a persistent kernel or step by step.
 class TimeLoop {
@@ -43,6 +47,7 @@ class TimeLoop {
 
   /// They follow each other in time, and there is at least one.
   const std::vector<Window>& windows() const { return windows_; }
+  int64_t most_window_rows() const { return std::ranges::max(windows_, {}, &Window::rows).rows; }
 
   /// Takes a stack of layers through time, each a window behind the one before it. `enter` sees
   /// each window before its loop, and `leave` after it.

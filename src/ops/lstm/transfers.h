@@ -109,7 +109,7 @@ class Transfers {
   }
 
  private:
-  static constexpr int kMost = 14;
+  static constexpr int kMost = 15;
 
   template <class Ours, class Theirs>
   HOTLAYERS_HOST_DEVICE void copy(const Transfer& transfer, int64_t index) const {

@@ -263,11 +263,14 @@ void drop_plans_that_save_nothing(std::vector<Timed>& all) {
   all = std::move(kept);
 }
 
-/// Layers that run one way may go back in windows, and then hold the gates' gradients of one alone.
-void add_windows(const Problem& problem, std::vector<Timed>& all) {
+/// Layers that run one way may go in windows. They then hold the gates' gradients of one alone, and
+/// any gates that the reserve lacks. With such a reserve, other layers may have smaller operands.
+void add_windows(const Problem& problem, Pass pass, std::vector<Timed>& all) {
   constexpr int kMostWindows = 16;
-  if (problem.directions > 1) return;
-  const WaveCost cost(problem, Pass::kBackward, 1);
+  const bool one_way = problem.directions == 1;
+  const bool backward = pass == Pass::kBackward;
+  if (problem.recomputes_gates ? !one_way && !backward : !one_way || !backward) return;
+  const WaveCost cost(problem, pass, 1);
   for (const Timed& whole : std::vector(all)) {
     if (whole.config.gathers || whole.config.overlap > 1) continue;
     for (int windows = 2; windows <= std::min(problem.steps, kMostWindows); windows *= 2) {
@@ -317,7 +320,7 @@ Config choose_config(const Problem& problem, Pass pass, const Target& target, co
   constexpr double kUnnoticed = 50000;
   const double longest = kMostSlowdown * all.front().time + kUnnoticed;
   drop_plans_that_save_nothing(all);
-  if (pass == Pass::kBackward) add_windows(problem, all);
+  add_windows(problem, pass, all);
   std::ranges::sort(all, {}, &Timed::time);
   for (const Timed& each : all) {
     if (each.time < longest && fits(each.config)) return each.config;

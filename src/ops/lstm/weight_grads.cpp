@@ -31,7 +31,7 @@ int64_t most_elements(const Problem& problem, WeightMatrix matrix) {
 }  // namespace
 
 WeightGrads::WeightGrads(Arena& arena, const Context& context, const Problem& problem,
-                         const TimeLoop& loop, int64_t piece_bytes)
+                         const TimeLoop& loop, std::span<const Window> windows, int64_t piece_bytes)
     : problem_(problem), piece_bytes_(piece_bytes) {
   const DType wide = accumulator_type(problem.dtype);
   int64_t largest_piece = 0;
@@ -50,7 +50,7 @@ WeightGrads::WeightGrads(Arena& arena, const Context& context, const Problem& pr
   if (piece_bytes > 0) results_[0][0] = take(arena, largest_piece, wide);
 
   size_t partials = 0;
-  for (const Window& window : loop.windows()) {
+  for (const Window& window : windows) {
     partials = std::max(partials, most_partial_bytes(context, loop.products(), window.rows));
   }
   partials_ = arena.take_span(partials);

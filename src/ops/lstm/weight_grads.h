@@ -21,9 +21,9 @@ class WeightGrads {
  public:
   /// Stands for zeros.
   explicit WeightGrads(const Problem& problem) : problem_(problem) {}
-  /// For whole gradients, `piece_bytes` is 0.
+  /// It will be given these `windows`. For whole gradients, `piece_bytes` is 0.
   WeightGrads(Arena& arena, const Context& context, const Problem& problem, const TimeLoop& loop,
-              int64_t piece_bytes);
+              std::span<const Window> windows, int64_t piece_bytes);
 
   static int64_t whole_bytes(const Problem& problem);
 
