@@ -201,6 +201,7 @@ LstmCall::LstmCall(const LstmCase& each, Device device, DType dtype) : cell_(eac
               view("initial_hidden_grad"),
               view("initial_cell_grad"),
               {&view("weights_grad"), 1}};
+  if (!each.gives_lengths) forward.inputs.lengths = backward.inputs.lengths = std::nullopt;
   if (cell_ == CellKind::kLstm) return;
   forward.inputs.initial_cell = backward.inputs.initial_cell = backward.final_cell_grad =
       std::nullopt;

@@ -32,6 +32,8 @@ struct LstmCase {
   int steps, batch;
   double dropout = 0;
   bool is_packed = false, skips_padding = false, recomputes_gates = false;
+  /// Without them, every length must be whole.
+  bool gives_lengths = true;
   Values lengths;
   std::map<std::string, Dims> shapes;
   LstmResults values;

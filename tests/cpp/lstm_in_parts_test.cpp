@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "lstm_fixture.h"
+#include "lstm_problems.h"
 #include "ops/lstm/backward_buffers.h"
 
 namespace hotlayers::testing {
@@ -106,6 +107,57 @@ TEST_P(LstmInParts, GatesRecomputedInChunksAreTheKeptOnesAtScale) {
     const Config plain{.folds = trial == 2, .window = trial % 2 * 13};
     SCOPED_TRACE(concat("trial ", trial));
     expect_close(run(each, DType::kFloat64, {plain, plain}), expected, tolerance(DType::kFloat64));
+  }
+}
+
+TEST_P(LstmInParts, ANarrowLayersWeightGradientsAreRightInEveryTileAndSplit) {
+  if (!device().is_cuda()) GTEST_SKIP() << "only the GPU finds them together";
+  constexpr std::array kTypes{DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat32};
+  const auto size = [&](int bits) { return int64_t{8} * draw_size(random_, bits); };
+  for (int trial = 0; trial < 52; ++trial) {
+    // The last ones have so many products that they take large tiles.
+    const bool is_large = trial >= 48;
+    LstmConfig config{72, 104, 1, static_cast<LstmConfig::Direction>(trial % 3), trial % 7 != 0};
+    if (!is_large) {
+      // Lengths, or a last layer whose units need padding, leave the gradients to cuBLAS.
+      config.input_size = size(5) - trial % 2;
+      config.hidden_size = size(4) - (trial % 11 == 0 ? 3 : 0);
+      config.layers = 1 + trial % 5 / 3;
+    }
+    LstmCase each(config, 5, is_large ? 6000 : draw_size(random_, 7) + 1, random_,
+                  trial % 5 == 1 ? CellKind::kGru : CellKind::kLstm);
+    each.dropout = trial % 9 < 3 ? 0.25 : 0;
+    each.gives_lengths = trial % 13 == 0;
+    if (!each.gives_lengths) each.lengths.assign(each.batch, each.steps);
+    const LstmResults expected = exact(each);
+    each.recomputes_gates = trial % 5 == 2;
+    const bool is_cut = !is_large && (config.direction != kBoth || each.recomputes_gates);
+    const bool allow_tf32 = trial % 4 == 3;
+    const DType dtype = kTypes.at(trial % 4);
+    SCOPED_TRACE(concat("trial ", trial));
+    expect_close(
+        run(each, dtype, {Config{}, Config{.window = is_cut ? trial / 4 % 4 : 0}, allow_tf32}),
+        expected, 4 * tolerance(allow_tf32 ? DType::kFloat16 : dtype));
+  }
+}
+
+TEST_P(LstmInParts, ANarrowLayersWeightGradientsAreRightWhereverItsOutputLies) {
+  LstmCase each({8, 16}, 3, 4, random_);
+  each.lengths.assign(4, 3);
+  each.gives_lengths = false;
+  const Values expected = exact(each).at("weights_grad");
+  const Tensor room(device(), DType::kFloat16, {1024});
+  // The rows have gaps, come batch first, have strided units, or are out of line in either way.
+  const std::vector<std::pair<Dims, int>> layouts{
+      {{96, 24, 1}, 0}, {{16, 48, 1}, 0}, {{128, 32, 2}, 0}, {{68, 17, 1}, 0}, {{64, 16, 1}, 1}};
+  for (const auto& [strides, first] : layouts) {
+    LstmCall call(each, device(), DType::kFloat16);
+    call.forward.output.data = lstm_detail::advance(room.view().data, first, DType::kFloat16);
+    call.forward.output.strides = strides;
+    call.backward.output = call.forward.output;
+    const LstmResults results = call.run([&](size_t bytes) { return context(bytes); });
+    EXPECT_LE(relative_error(results.at("weights_grad"), expected), 4 * tolerance(DType::kFloat16))
+        << strides;
   }
 }
 

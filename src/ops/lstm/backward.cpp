@@ -209,24 +209,35 @@ class Backward {
   void recompute_gates(int index, const Recurrence& layer, const Recurrence& window) const {
     layer_inputs().multiply(index, window, input_of(index, window),
                             buffers_.slots[window.slot].input_weights);
-    buffers_.recurrent_sums.add(context_, window, previous_outputs_of(index, layer, window),
+    for_each(context_, problem_.dtype, previous_outputs_of(index, layer, window));
+    buffers_.recurrent_sums.add(context_, window, operands_of(window),
                                 buffers_.loop.products().gemm_workspace());
   }
 
-  void* previous_outputs_of(int index, const Recurrence& layer, const Recurrence& window) const {
-    for_each(context_, problem_.dtype,
-             PreviousOutputs{layer, outputs_of(index), buffers_.initial_hidden.of_layer(index),
-                             window.lengths.skipped_rows, window.rows(), operands_of(window)});
-    return operands_of(window);
+  PreviousOutputs previous_outputs_of(int index, const Recurrence& layer,
+                                      const Recurrence& window) const {
+    return {layer,
+            outputs_of(index),
+            buffers_.initial_hidden.of_layer(index),
+            window.lengths.skipped_rows,
+            window.rows(),
+            operands_of(window)};
   }
 
   void find_weight_grads(int index, const Recurrence& layer, const Recurrence& window,
                          bool accumulate, std::span<const Weights> grads) const {
+    const WeightGrads& weight_grads = buffers_.weight_grads;
+    const PreviousOutputs previous = previous_outputs_of(index, layer, window);
+    if (weight_grads.can_find_together(index, previous)) {
+      return weight_grads.find_together(context_, index, window, accumulate, previous,
+                                        input_of(index, window));
+    }
     const auto find = [&](WeightMatrix matrix, void* right) {
-      buffers_.weight_grads.find(context_, buffers_.loop.products(), matrix, index, window,
-                                 accumulate, right, grads);
+      weight_grads.find(context_, buffers_.loop.products(), matrix, index, window, accumulate,
+                        right, grads);
     };
-    find(WeightMatrix::kRecurrent, previous_outputs_of(index, layer, window));
+    for_each(context_, problem_.dtype, previous);
+    find(WeightMatrix::kRecurrent, previous.to);
     find(WeightMatrix::kInput, input_of(index, window));
     if (problem_.projects) find(WeightMatrix::kProjection, window.unprojected);
   }

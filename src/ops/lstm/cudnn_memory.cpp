@@ -31,7 +31,8 @@ int64_t padded_loop_row(const Problem& problem) {
 }
 
 int64_t padded_weights_row(const Problem& problem) {
-  const int64_t of_unit = is_persistent_in_cudnn(problem) ? (problem.directions > 1 ? 9 : 15) : 1;
+  const int64_t if_persistent = problem.directions > 1 ? 9 : 15;
+  const int64_t of_unit = is_persistent_in_cudnn(problem) ? if_persistent : 1;
   return problem.directions * (int64_t{3} * problem.inputs + of_unit * problem.units);
 }
 
@@ -45,10 +46,12 @@ int64_t packed_loop_row(const Problem& problem) {
 
 int64_t packed_weights_row(const Problem& problem) {
   const int64_t units = problem.units;
-  const int64_t of_unit = problem.projects ? 3 : problem.is_gru ? 2 : problem.layers == 1 ? 1 : 0;
-  const int64_t inputs = std::max<int64_t>(problem.inputs, of_unit > 0 ? units : 0);
-  return std::max(inputs + of_unit * units,
-                  problem.directions > 1 ? int64_t{4} * problem.inputs : 0);
+  const int64_t inputs = problem.inputs;
+  int64_t row = problem.directions > 1 ? 4 * inputs : inputs;
+  if (problem.layers == 1) row = std::max(row, std::max(inputs, units) + units);
+  if (problem.is_gru) row = std::max(row, std::max(inputs, units) + 2 * units);
+  if (problem.projects) row = std::max(row, std::max(inputs, units) + 3 * units);
+  return row;
 }
 
 struct StateCounts {

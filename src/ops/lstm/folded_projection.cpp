@@ -30,8 +30,10 @@ FoldedProjection::FoldedProjection(Arena& arena, const RowProducts& products,
     hidden_states_.at(slot) = take(arena, states * units, wide);
   }
   projected_ = take(arena, rows * problem.directions * problem.padded_outputs(), problem.dtype);
-  const int copies = problem.recomputes_gates ? overlap : pass == Pass::kForward ? 1 : 0;
-  unprojected_ = take(arena, copies * rows * problem.directions * units, problem.dtype);
+  if (pass == Pass::kForward || problem.recomputes_gates) {
+    const int copies = problem.recomputes_gates ? overlap : 1;
+    unprojected_ = take(arena, copies * rows * problem.directions * units, problem.dtype);
+  }
   if (pass == Pass::kBackward) return;
   initial_ = take(arena, states * problem.padded_outputs(), problem.dtype);
   initial_sums_ = take(arena, states * problem.padded_gates(), wide);
@@ -69,7 +71,7 @@ Recurrence FoldedProjection::begin(const Context& context, const Recurrence& lay
 }
 
 void* FoldedProjection::unprojected_of(const Recurrence& layer) const {
-  // Until the loop has ended, a backward pass that can read its gates again needs no outputs.
+  // With its gates in the reserve, a backward pass fills `unprojected` only after the loop.
   if (pass_ == Pass::kBackward && !layer.recomputes_gates) return layer.unprojected;
   const int64_t first = layer.recomputes_gates ? layer.slot * rows_ : layer.lengths.skipped_rows;
   return advance(unprojected_, first * layer.padded_units(), layer.dtype);

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "ops/lstm/for_each.h"
-#include "ops/lstm/previous_outputs.h"
+#include "ops/lstm/fused_weight_grads.h"
 
 namespace hotlayers::lstm_detail {
 namespace {
@@ -32,7 +32,9 @@ int64_t most_elements(const Problem& problem, WeightMatrix matrix) {
 
 WeightGrads::WeightGrads(Arena& arena, const Context& context, const Problem& problem,
                          const TimeLoop& loop, std::span<const Window> windows, int64_t piece_bytes)
-    : problem_(problem), piece_bytes_(piece_bytes) {
+    : problem_(problem),
+      piece_bytes_(piece_bytes),
+      may_fuse_(context.device.is_cuda() && piece_bytes == 0 && !loop.products().gathers()) {
   const DType wide = accumulator_type(problem.dtype);
   int64_t largest_piece = 0;
   for (const WeightMatrix matrix : kWeightMatrices) {
@@ -86,6 +88,24 @@ void WeightGrads::find(const Context& context, const RowProducts& products, Weig
   }
 }
 
+bool WeightGrads::can_find_together(int layer, const PreviousOutputs& previous) const {
+  return may_fuse_ && FusedGradsPlan::pays(problem_, layer) && are_evenly_spaced(previous);
+}
+
+void WeightGrads::find_together([[maybe_unused]] const Context& context, int layer,
+                                const Recurrence& window, bool accumulates,
+                                const PreviousOutputs& previous, void* input) const {
+  const auto& results = results_.at(window.slot);
+  const FusedGradsTask task{previous,
+                            window.gate_grads,
+                            input,
+                            results[static_cast<size_t>(WeightMatrix::kRecurrent)],
+                            results[static_cast<size_t>(WeightMatrix::kInput)],
+                            accumulates,
+                            partials_.data()};
+  if constexpr (kHasCuda) fused_weight_grads(context, {problem_, layer, window.rows()}, task);
+}
+
 void WeightGrads::unpack(Transfers& transfers, int layer, int slot,
                          std::span<const Weights> all) const {
   if (piece_bytes_ > 0) return;
@@ -127,6 +147,10 @@ std::vector<WeightRows> WeightGrads::pieces_of(WeightMatrix matrix, int layer) c
 size_t WeightGrads::most_partial_bytes(const Context& context, const RowProducts& products,
                                        int64_t rows) const {
   size_t bytes = 0;
+  for (const int layer : {0, problem_.layers - 1}) {
+    if (!may_fuse_ || !FusedGradsPlan::pays(problem_, layer)) continue;
+    bytes = std::max<size_t>(bytes, FusedGradsPlan(problem_, layer, rows).partial_bytes());
+  }
   for (const WeightMatrix matrix : kWeightMatrices) {
     for (const int layer : {0, problem_.layers - 1}) {
       const Correlation product = product_of(matrix, layer, rows);

@@ -9,6 +9,7 @@
 #include "core/workspace.h"
 #include "ops/lstm/correlation.h"
 #include "ops/lstm/packing.h"
+#include "ops/lstm/previous_outputs.h"
 #include "ops/lstm/time_loop.h"
 
 namespace hotlayers::lstm_detail {
@@ -33,6 +34,12 @@ class WeightGrads {
             const Recurrence& window, bool accumulates, void* right,
             std::span<const Weights> all) const;
 
+  /// Whether `find_together` can serve a layer with these `previous` outputs.
+  bool can_find_together(int layer, const PreviousOutputs& previous) const;
+  /// As `find`, for all the matrices of a narrow layer. It reads `previous` where they lie.
+  void find_together(const Context& context, int layer, const Recurrence& window, bool accumulates,
+                     const PreviousOutputs& previous, void* input) const;
+
   /// Adds the transfers that are still due after a layer's last window.
   void unpack(Transfers& transfers, int layer, int slot, std::span<const Weights> all) const;
 
@@ -44,6 +51,7 @@ class WeightGrads {
 
   Problem problem_;
   int64_t piece_bytes_ = 0;
+  bool may_fuse_ = false;
   /// Of each slot and matrix. Pieces all take the first.
   std::array<std::array<void*, kWeightMatrices.size()>, kMaxOverlap> results_{};
   std::span<std::byte> partials_;
