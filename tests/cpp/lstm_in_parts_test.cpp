@@ -173,9 +173,10 @@ TEST_P(LstmInParts, WeightGradientsInPiecesAreTheWholeOnesAtScale) {
     LstmCase each(config, 3, 4, random_, trial % 2 == 1 ? CellKind::kGru : CellKind::kLstm);
     for (double& weight : each.values.at("weights")) weight /= 4;
     each.dropout = 0.25;
-    each.recomputes_gates = trial == 1 || trial == 2 || trial == 7;
+    each.recomputes_gates = trial < 3 || trial == 7;
     const DType dtype = trial == 1 ? DType::kFloat32 : DType::kFloat16;
-    const Config alone{.gathers = trial % 3 == 0 && trial > 0};
+    // Chunks add up their gradients, so they take them whole.
+    const Config alone{.window = trial == 0 ? 2 : 0, .gathers = trial % 3 == 0 && trial > 0};
     SCOPED_TRACE(concat("trial ", trial));
     expect_close(run(each, dtype, {alone, alone}), exact(each), 4 * tolerance(dtype));
   }

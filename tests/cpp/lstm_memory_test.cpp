@@ -275,7 +275,8 @@ TEST(LstmMemory, APackedBatchKeepsItsBudget) {
 
 /// With the reserve that lstm_reserve_width_for would give it.
 Problem with_its_reserve(const Problem& problem, const Target& target) {
-  return recomputing_pays(kOnACard, problem, target) ? problem.with_recomputed_gates() : problem;
+  return must_recompute_gates(kOnACard, problem, target) ? problem.with_recomputed_gates()
+                                                         : problem;
 }
 
 int64_t backward_bytes(const Problem& problem, const Target& target) {
@@ -338,6 +339,14 @@ TEST(LstmMemory, FromEightUnitsOnBothPassesKeepBelowCudnn) {
         << "trial " << trial << ": " << step;
   }
   EXPECT_TRUE(recomputed > kTrials / 200 && recomputed < kTrials / 40) << recomputed;
+}
+
+TEST(LstmMemory, RowsAreEitherGatheredOrHaveTheirGatesRecomputed) {
+  Problem problem = TrainingStep{kProjected, kTf32, 1000, 1024, 8, 9, 3}.problem();
+  ASSERT_TRUE(must_recompute_gates(kOnACard, problem, {kH100}));
+  problem.has_device_lengths = true;
+  EXPECT_FALSE(must_recompute_gates(kOnACard, problem, {kH100}));
+  EXPECT_FALSE(may_gather(problem.with_recomputed_gates()));
 }
 
 TEST(LstmMemory, TrainingHasRoomForASingleStepsPathOnlyWithinTorchsPeak) {
@@ -431,12 +440,16 @@ TEST(LstmMemory, RowsThatAreGatheredStayGatheredAndHaveNoWindows) {
   EXPECT_TRUE(gathered > 30 && gathered < 270) << gathered;
 }
 
-TEST(LstmMemory, ALayerWithBiasesHasItsOwnCachedChoice) {
-  for (const bool has_bias : {false, true}) {
-    Problem problem = lstm_problem(DType::kFloat16, 3, 333, 1);
-    problem.has_bias = has_bias;
-    const auto fits = [&](const Config& config) { return (config.window > 0) == has_bias; };
-    EXPECT_TRUE(fits(choose_loop(problem, Pass::kBackward, Target{kH100}, {}, fits).config));
+TEST(LstmMemory, AllThatABudgetDependsOnHasItsOwnCachedChoice) {
+  int units = 333;
+  for (const auto flag :
+       {&Problem::has_bias, &Problem::has_initial_states, &Problem::recomputes_gates}) {
+    Problem problem = lstm_problem(DType::kFloat16, 3, units++, 1);
+    for (const bool is_set : {false, true}) {
+      problem.*flag = is_set;
+      const auto fits = [&](const Config& config) { return (config.window > 0) == is_set; };
+      EXPECT_TRUE(fits(choose_loop(problem, Pass::kBackward, Target{kH100}, {}, fits).config));
+    }
   }
 }
 

@@ -249,6 +249,11 @@ TEST_P(Lstm, RefusesBadArgumentsBeforeWriting) {
             "lstm: weights has 0 tensors, expected 4, or one flat one");
   EXPECT_EQ(refused([](LstmArgs& args) { args.output.shape[1] = 2; }),
             "lstm: output has shape [4, 2, 12], expected [4, 3, 12]");
+  EXPECT_EQ(refused([](LstmArgs& args) {
+              args.reserve =
+                  TensorView(args.output.data, args.output.dtype, args.output.device, {16});
+            }),
+            "lstm: reserve has shape [16], expected [4, 3, 80]");
   EXPECT_EQ(refused([](LstmArgs& args) { args.inputs.dropout = NAN; }),
             "lstm: dropout is nan, expected 0 to 1");
   EXPECT_EQ(refused([](LstmArgs& args) {

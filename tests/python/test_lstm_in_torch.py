@@ -13,8 +13,10 @@ import pytest
 import torch
 from comparison import assert_all_close, error, wide
 from lstm_oracle import TOLERANCE, random_state, twin, with_gradients
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.rnn import pack_sequence
 
+from hotlayers._ops.recurrent import Sizes
 from hotlayers.nn import LSTM
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
@@ -176,6 +178,21 @@ def test_opcheck(device):
         torch.ops.hotlayers.lstm.default, (*tensors, [3, 5, 0, 2, 2, 1], 0.2, 0, True)
     )
     assert set(report.values()) == {"SUCCESS"}
+
+
+def test_only_an_eager_call_leaves_the_reserves_width_to_the_operator():
+    lstm, x = LSTM(3, 5), torch.randn(4, 2, 3)
+
+    def flag_in(graph):
+        (call,) = (node for node in graph.graph.nodes if "hotlayers.lstm" in str(node.target))
+        return Sizes(*call.args[6]).may_recompute
+
+    def trace(mode):
+        return make_fx(lambda x: lstm(x)[0], tracing_mode=mode, _allow_non_fake_inputs=True)(x)
+
+    compiled = []
+    torch.compile(lstm, backend=lambda graph, _: compiled.append(graph) or graph)(x)
+    assert [flag_in(each) for each in (trace("real"), trace("fake"), *compiled)] == [1, 0, 0]
 
 
 def test_shapes_on_the_meta_device():

@@ -36,9 +36,8 @@ Problem check_arguments(const Check& check, const LstmArgs& args, CellKind cell)
 
 /// That path holds the wide sums of all its sequences, which for thousands of them is too much.
 bool trains_by_a_single_step(const Context& context, const Problem& problem) {
-  return problem.steps == 1 && !problem.recomputes_gates &&
-         std::cmp_less_equal(single_step_workspace(context, problem),
-                             room_below_cudnn(problem, Pass::kForward));
+  return problem.steps == 1 && std::cmp_less_equal(single_step_workspace(context, problem),
+                                                   room_below_cudnn(problem, Pass::kForward));
 }
 
 class Forward {

@@ -81,10 +81,8 @@ int64_t spare_bytes(const Problem& problem) {
   const int64_t spare_row = std::min(
       std::max(room_per_row(problem), least_per_row(problem)) - our_row(problem), cells / 2);
   const int64_t weights = weights_size(problem);
-  // Recomputed gates need the input weights throughout.
-  const int64_t held = problem.recomputes_gates ? kGates * cells * problem.widest_inputs() : 0;
   // Smaller pieces of a gradient would leave the card idle.
-  const int64_t elements = std::max(weights - held + problem.rows() * spare_row, weights / 8);
+  const int64_t elements = std::max(weights + problem.rows() * spare_row, weights / 8);
   return kScratch + elements * size_of(problem.dtype);
 }
 

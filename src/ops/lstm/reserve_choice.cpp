@@ -1,6 +1,6 @@
 #include "ops/lstm/reserve_choice.h"
 
-#include <algorithm>
+#include <utility>
 
 #include "ops/lstm/backward_buffers.h"
 #include "ops/lstm/forward_loop.h"
@@ -11,28 +11,22 @@ namespace hotlayers {
 namespace lstm_detail {
 namespace {
 
-/// The bytes by which the larger pass may exceed cuDNN's peak.
-int64_t excess_of(const Context& context, const Problem& problem, const LoopChoice& backward) {
-  const auto ahead = ForwardRoom(context, problem, backward.target, {}, true).bytes();
-  const auto back = measure<BackwardBuffers>(context, problem, backward, true);
-  return std::max(static_cast<int64_t>(ahead) - room_below_cudnn(problem, Pass::kForward),
-                  static_cast<int64_t>(back) - room_below_cudnn(problem, Pass::kBackward));
+bool exceeds_cudnn(const Context& context, const Problem& problem, const LoopChoice& backward) {
+  const size_t forward_bytes = ForwardRoom(context, problem, backward.target, {}, true).bytes();
+  const size_t backward_bytes = measure<BackwardBuffers>(context, problem, backward, true);
+  return std::cmp_greater(forward_bytes, room_below_cudnn(problem, Pass::kForward)) ||
+         std::cmp_greater(backward_bytes, room_below_cudnn(problem, Pass::kBackward));
 }
 
 }  // namespace
 
-bool recomputing_pays(const Context& context, const Problem& problem, const Target& target) {
+bool must_recompute_gates(const Context& context, const Problem& problem, const Target& target) {
   // Gathering outranks memory, here as in the choice of a config.
   if (has_room_for_all_rows(problem) || may_gather(problem)) return false;
   // The rules take steps in cuBLAS if nothing else fits, so most calls need not weigh the plans.
   const bool is_bounded = backward_budget(problem) == room_below_cudnn(problem, Pass::kBackward);
-  if (is_bounded && excess_of(context, problem, {{}, target}) <= 0) return false;
-
-  const auto excess = [&](const Problem& each) {
-    return excess_of(context, each, choose_backward_loop(context, each, target));
-  };
-  const int64_t kept = excess(problem);
-  return kept > 0 && excess(problem.with_recomputed_gates()) < kept;
+  if (is_bounded && !exceeds_cudnn(context, problem, {{}, target})) return false;
+  return exceeds_cudnn(context, problem, choose_backward_loop(context, problem, target));
 }
 
 int64_t reserve_width_for(const Context& context, const LstmInputs& inputs, CellKind cell) {
@@ -40,7 +34,7 @@ int64_t reserve_width_for(const Context& context, const LstmInputs& inputs, Cell
   const SortedBatch batch(Problem::of(check, inputs, cell), inputs, std::nullopt);
   const Problem& problem = batch.problem();
   const std::optional<Target> target = target_of(context);
-  const bool recomputes = target && recomputing_pays(context, problem, *target);
+  const bool recomputes = target && must_recompute_gates(context, problem, *target);
   return (recomputes ? problem.with_recomputed_gates() : problem).reserve_width(problem.layers);
 }
 

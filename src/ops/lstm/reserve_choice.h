@@ -6,8 +6,7 @@
 
 namespace hotlayers::lstm_detail {
 
-/// Whether training would peak higher than on cuDNN with the gates in the reserve, and lower than
-/// that without them.
-bool recomputing_pays(const Context& context, const Problem& problem, const Target& target);
+/// Whether training may peak higher than on cuDNN, if the reserve has the gates.
+bool must_recompute_gates(const Context& context, const Problem& problem, const Target& target);
 
 }  // namespace hotlayers::lstm_detail
