@@ -341,6 +341,31 @@ TEST(LstmMemory, FromEightUnitsOnBothPassesKeepBelowCudnn) {
   EXPECT_TRUE(recomputed > kTrials / 200 && recomputed < kTrials / 40) << recomputed;
 }
 
+TEST(LstmMemory, GatesStayInTheReserveIfLeavingThemOutSavesNothing) {
+  // One step has no windows.
+  const PackedBatch batch(TrainingStep{kGru, kHalf, 1, 4096, 1352, 256}.problem(), 0);
+  Problem problem = batch.problem();
+  problem.has_initial_states = true;
+  ASSERT_GT(backward_bytes(problem, {kH100}), room_below_cudnn(problem, Pass::kBackward));
+  EXPECT_FALSE(must_recompute_gates(kOnACard, problem, {kH100}));
+}
+
+TEST(LstmMemory, ABatchThatKeepsItsPaddingIsHeldToTorchsPackedOne) {
+  const TrainingStep step{kLstm, kExact, 50, 1024, 8, 17, 1, 1, 54'294'864};
+  const auto peak_with = [&](int short_by) {
+    std::vector<int32_t> lengths(step.batch, step.steps - short_by);
+    const LstmInputs inputs{
+        .lengths = ConstTensorView(lengths.data(), DType::kInt32, Device::cpu(), {step.batch}),
+        .skip_padding = true};
+    const SortedBatch batch(step.problem(), inputs, std::nullopt);
+    const Problem problem = with_its_reserve(batch.problem(), step.target());
+    return step.peak(problem, backward_bytes(problem, step.target()));
+  };
+  EXPECT_LE(peak_with(0), step.torch_peak);
+  // All but torch's scratch memory and its padded output shrink with the real rows.
+  EXPECT_LE(peak_with(12), step.torch_peak * 82 / 100);
+}
+
 TEST(LstmMemory, RowsAreEitherGatheredOrHaveTheirGatesRecomputed) {
   Problem problem = TrainingStep{kProjected, kTf32, 1000, 1024, 8, 9, 3}.problem();
   ASSERT_TRUE(must_recompute_gates(kOnACard, problem, {kH100}));
@@ -442,8 +467,8 @@ TEST(LstmMemory, RowsThatAreGatheredStayGatheredAndHaveNoWindows) {
 
 TEST(LstmMemory, AllThatABudgetDependsOnHasItsOwnCachedChoice) {
   int units = 333;
-  for (const auto flag :
-       {&Problem::has_bias, &Problem::has_initial_states, &Problem::recomputes_gates}) {
+  for (const auto flag : {&Problem::has_bias, &Problem::has_initial_states,
+                          &Problem::may_skip_padding, &Problem::recomputes_gates}) {
     Problem problem = lstm_problem(DType::kFloat16, 3, units++, 1);
     for (const bool is_set : {false, true}) {
       problem.*flag = is_set;
@@ -457,8 +482,11 @@ TEST(LstmMemory, ABatchThatWePackHasABudgetForItsPackedCopies) {
   const PackedBatch batch(lstm_problem(DType::kFloat16, 4, 256, 2), 0);
   Problem problem = batch.problem();
   const int64_t plain = backward_budget(problem);
-  problem.skips_padding = true;
+  problem.skips_padding = problem.may_skip_padding = true;
   EXPECT_EQ(backward_budget(problem) - plain, 1000 * (problem.inputs + 2 * 2 * 256) * 2);
+  // The input's gradient has that many more rows.
+  problem.padding_rows = 1000;
+  EXPECT_EQ(backward_budget(problem) - plain, 1000 * 2 * 2 * 256 * 2);
 }
 
 TEST(LstmMemory, ABackwardPassThatOverlapsTakesHardlyMoreMemory) {

@@ -64,6 +64,11 @@ def test_one_long_sequence_keeps_memory_for_real_steps_alone(device, kind, form)
     assert kept - weights <= 1.01 * 4 * floats_per_row * sum(ONE_LONG)
 
 
+def test_a_wide_inputs_padding_is_not_kept_even_beside_a_narrow_layer(device):
+    layer, x = nn.LSTM(1024, 8).to(device), torch.randn(8, 512, 1024, device=device)
+    assert saved_bytes(lambda: layer(x, lengths=[8] + [2] * 511)) < x.nbytes / 3
+
+
 def test_a_quarter_of_padding_takes_no_room_in_the_reserve(device):
     layer, x = nn.LSTM(8, 16).to(device), torch.randn(10, 4, 8, device=device)
     full, short = (saved_bytes(lambda n=n: layer(x, lengths=[10, n, 10, 10])) for n in (10, 0))

@@ -53,10 +53,15 @@ def count_packed_rows(lengths: Tensor, input: Tensor) -> int:
 
 
 def is_mostly_padding(input: Tensor, real_rows: int, cells_per_row: int) -> bool:
-    """Whether the padding of the input and the output takes about as much memory as the rest."""
-    padding = input.shape[0] * input.shape[1] - real_rows
-    least = _LEAST_PADDING.get(input.device.type)
-    if least is None or padding < 3 * real_rows or padding * cells_per_row < least:
+    """Whether the padding of the input or the output takes about as much memory as the rest."""
+    steps, batch, inputs = input.shape
+    padding = steps * batch - real_rows
+    if (least := _LEAST_PADDING.get(input.device.type)) is None:
+        return False
+    by_output = padding >= 3 * real_rows and padding * cells_per_row >= least
+    # The operator would hold the input's whole gradient beside the reserve, which torch never does.
+    by_input = padding * inputs >= real_rows * (inputs + 2 * cells_per_row) + least // 4
+    if not (by_output or by_input):
         return False
     # A graph cannot copy the rows' numbers from the host.
     return not (input.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -8,6 +8,10 @@ namespace {
 /// cuDNN holds the gates of at most this many steps at once.
 constexpr int kHeldSteps = 256;
 
+bool is_packed_in_torch(const Problem& problem) {
+  return problem.is_packed || problem.may_skip_padding;
+}
+
 /// No wider projection was measured.
 int64_t projected_units(const Problem& problem) {
   return problem.projects ? std::min(problem.outputs, problem.units / 2) : 0;
@@ -40,7 +44,7 @@ int64_t packed_loop_row(const Problem& problem) {
   const int64_t units = problem.units;
   const int64_t projected = 4 * projected_units(problem) * problem.directions;
   if (problem.directions > 1) return 12 * units + projected;
-  return (kGates * units + projected) * problem.rows_before(kHeldSteps) /
+  return (kGates * units + projected) * problem.rows_before(std::min(kHeldSteps, problem.steps)) /
          std::max<int64_t>(problem.rows(), 1);
 }
 
@@ -69,7 +73,7 @@ StateCounts states_of(const Problem& problem) {
 
 bool is_persistent_in_cudnn(const Problem& problem) {
   constexpr int kMostUnits = 128;
-  return problem.units <= kMostUnits && !problem.is_packed && !problem.projects;
+  return problem.units <= kMostUnits && !is_packed_in_torch(problem) && !problem.projects;
 }
 
 int64_t cudnn_scratch_bytes(const Problem& problem) {
@@ -86,13 +90,13 @@ int64_t cudnn_reserve_width(const Problem& problem) {
 std::array<CudnnPhase, 2> cudnn_phases(const Problem& problem) {
   const StateCounts states = states_of(problem);
   const int given = problem.has_initial_states ? states.saved_if_given : 0;
-  if (!problem.is_packed) {
+  if (!is_packed_in_torch(problem)) {
     return {{{padded_loop_row(problem), states.padded - given},
              {padded_weights_row(problem), states.padded - given}}};
   }
-  // If we pack a padded batch, torch's caller would hold its input, output and gradient packed too.
+  // A caller that packs a padded batch holds its input, output and gradient packed too.
   const int64_t outputs = int64_t{problem.directions} * problem.outputs;
-  const int64_t copies = problem.skips_padding ? problem.inputs + 2 * outputs : 0;
+  const int64_t copies = problem.may_skip_padding ? problem.inputs + 2 * outputs : 0;
   return {{{packed_loop_row(problem) + copies, states.packed_loop - given},
            {packed_weights_row(problem) + copies, states.packed_weights - given}}};
 }

@@ -9,6 +9,11 @@
 
 namespace hotlayers::lstm_detail {
 
+/// To skip a batch's padding, torch's caller would pack it.
+inline int64_t cudnn_rows(const Problem& problem) {
+  return problem.rows() - (problem.is_packed ? 0 : problem.padding_rows);
+}
+
 /// There cuDNN has another kernel, which takes far more for each row.
 bool is_persistent_in_cudnn(const Problem& problem);
 

@@ -14,10 +14,10 @@ Config cached_config(const Problem& problem, Pass pass, const Target& target, co
   const std::tuple key(problem.steps, problem.batch, problem.inputs, problem.units, problem.outputs,
                        problem.layers, problem.directions, problem.dtype, problem.projects,
                        problem.is_gru, problem.has_bias, problem.has_initial_states,
-                       problem.reverse_only, problem.has_device_lengths, problem.recomputes_gates,
-                       pass, fits != nullptr, target.allow_tf32, target.portable,
-                       target.device.multiprocessors, target.device.resident_clusters,
-                       target.device.shared_bytes_per_block);
+                       problem.reverse_only, problem.has_device_lengths, problem.may_skip_padding,
+                       problem.padding_rows, problem.recomputes_gates, pass, fits != nullptr,
+                       target.allow_tf32, target.portable, target.device.multiprocessors,
+                       target.device.resident_clusters, target.device.shared_bytes_per_block);
   static TuningCache<std::decay_t<decltype(key)>, Config> cache;
   const std::optional<Config> found = cache.find(key);
   return found ? *found : cache.insert(key, choose_config(problem, pass, target, fits));

@@ -11,9 +11,12 @@ namespace {
 
 constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
 
-/// The elements that a phase of cuDNN's holds for each row, beyond those of our reserve.
+/// The elements that a phase of cuDNN's holds for each of our rows, beyond those of our reserve.
 int64_t room_per_row(const Problem& problem, const CudnnPhase& phase) {
-  return cudnn_reserve_width(problem) + phase.of_row - problem.reserve_width(problem.layers);
+  // Our input's gradient has its padding at once, and torch's gets it after cuDNN's pass.
+  const int64_t elements = cudnn_rows(problem) * (cudnn_reserve_width(problem) + phase.of_row) -
+                           int64_t{problem.padding_rows} * problem.inputs;
+  return elements / std::max<int64_t>(problem.rows(), 1) - problem.reserve_width(problem.layers);
 }
 
 int64_t room_per_row(const Problem& problem) {
@@ -27,7 +30,14 @@ int64_t loop_row(const Problem& problem) {
   return kGates * cells + (problem.projects ? cells + outputs : 0) + cells / 2;
 }
 
-int64_t our_row(const Problem& problem) { return loop_row(problem) + operands_width(problem); }
+/// The packed copy of the output, if padding is skipped.
+int64_t copied_row(const Problem& problem) {
+  return problem.skips_padding ? problem.padded_inputs(1) : 0;
+}
+
+int64_t our_row(const Problem& problem) {
+  return loop_row(problem) + operands_width(problem) + copied_row(problem);
+}
 
 /// We can come no nearer than small windows, beside which a stack holds a row for every step. So
 /// does a loop in both directions.
@@ -35,7 +45,7 @@ int64_t least_per_row(const Problem& problem) {
   const int operands = operands_width(problem);
   const int of_stack = problem.recomputes_gates ? problem.padded_inputs(1) : operands;
   return (problem.directions > 1 ? loop_row(problem) : problem.padded_gates() / 8) + operands / 8 +
-         (problem.layers > 1 ? of_stack : 0);
+         (problem.layers > 1 || problem.skips_padding ? of_stack : 0) + copied_row(problem);
 }
 
 /// The bytes of cuDNN's higher phase, if each had room for at least that much of a row.
@@ -51,13 +61,17 @@ int64_t room_with(const Problem& problem, int64_t least_per_row) {
 }
 
 /// A forward pass also has the room of the gradients that do not exist yet, less its states and any
-/// padded copy of its input.
+/// copy of its input or output.
 int64_t forward_gain(const Problem& problem) {
-  const bool copies = !problem.recomputes_gates && problem.inputs % kVectorWidth != 0;
-  const int64_t row = problem.inputs - (copies ? problem.padded_inputs(0) : 0);
+  const bool copies =
+      !problem.recomputes_gates && (problem.inputs % kVectorWidth != 0 || problem.skips_padding);
+  const int64_t copy =
+      std::max<int64_t>(copies ? problem.padded_inputs(0) : 0, copied_row(problem));
+  const int64_t rows = cudnn_rows(problem) + problem.padding_rows;
   const int64_t states = int64_t{problem.layers} * problem.directions * problem.batch *
                          (problem.padded_units() + problem.padded_outputs());
-  return (weights_size(problem) + problem.rows() * row - states) * size_of(problem.dtype) -
+  return (weights_size(problem) + rows * problem.inputs - problem.rows() * copy - states) *
+             size_of(problem.dtype) -
          states * size_of(accumulator_type(problem.dtype));
 }
 

@@ -177,11 +177,18 @@ SortedBatch::SortedBatch(const Problem& checked, const LstmInputs& inputs,
                          const std::optional<ConstTensorView>& reserve)
     : problem_(checked) {
   const int64_t rows = count_rows(checked, inputs);
+  problem_.may_skip_padding = inputs.skip_padding && inputs.lengths && !checked.is_packed;
+  problem_.padding_rows = static_cast<int>(checked.rows() - rows);
   if (!inputs.lengths || rows == checked.rows()) return;
   // hotlayers._ops.packed_batch has the same rule and order, for the same dropout mask.
   const bool repays_copies = checked.steps > 1 && 4 * rows <= 3 * checked.rows();
   const bool lacks_room = reserve && reserve->shape.size() == 2;
-  if (!repays_copies && !lacks_room) return;
+  if (!repays_copies && !lacks_room) {
+    // Batches with about as much padding share their cached config.
+    const int granule = static_cast<int>(ceil_div(checked.rows(), int64_t{32}));
+    problem_.padding_rows = round_up(problem_.padding_rows, granule);
+    return;
+  }
   const Integers given(*inputs.lengths);
   std::vector<int32_t> order(checked.batch);
   std::iota(order.begin(), order.end(), 0);

@@ -79,6 +79,9 @@ struct Problem {
   bool is_packed = false;
   /// Whether the caller's batch is padded, and ours is packed. See SortedBatch.
   bool skips_padding = false;
+  /// Whether the caller asked for that. If so, its batch has at most so many rows of padding.
+  bool may_skip_padding = false;
+  int padding_rows = 0;
   /// Whether it has lengths that only the GPU knows.
   bool has_device_lengths = false;
   /// Whether the reserve lacks the gates, so that the backward pass computes them again.
