@@ -467,15 +467,19 @@ TEST(LstmMemory, RowsThatAreGatheredStayGatheredAndHaveNoWindows) {
 
 TEST(LstmMemory, AllThatABudgetDependsOnHasItsOwnCachedChoice) {
   int units = 333;
-  for (const auto flag : {&Problem::has_bias, &Problem::has_initial_states,
-                          &Problem::may_skip_padding, &Problem::recomputes_gates}) {
+  const auto check = [&](auto field) {
     Problem problem = lstm_problem(DType::kFloat16, 3, units++, 1);
     for (const bool is_set : {false, true}) {
-      problem.*flag = is_set;
+      problem.*field = is_set;
       const auto fits = [&](const Config& config) { return (config.window > 0) == is_set; };
       EXPECT_TRUE(fits(choose_loop(problem, Pass::kBackward, Target{kH100}, {}, fits).config));
     }
-  }
+  };
+  check(&Problem::has_bias);
+  check(&Problem::has_initial_states);
+  check(&Problem::recomputes_gates);
+  check(&Problem::may_skip_padding);
+  check(&Problem::padding_rows);
 }
 
 TEST(LstmMemory, ABatchThatWePackHasABudgetForItsPackedCopies) {

@@ -77,7 +77,8 @@ TEST_P(LstmSingleStep, MatchesThePlainEquationsAndLeavesWhatTheBackwardPassNeeds
   for (int trial = 0; trial < 96; ++trial) {
     const CellKind cell = trial < 64 ? CellKind::kLstm : CellKind::kGru;
     const DType dtype = kFloatTypes.at(trial % kFloatTypes.size());
-    const LstmCase each = random_step(cell, trial / 4 % 2 == 1, 22);
+    LstmCase each = random_step(cell, trial / 4 % 2 == 1, 22);
+    each.recomputes_gates = trial % 5 == 0;
     SCOPED_TRACE(concat("trial ", trial));
     const LstmCall call(each, device(), dtype);
     ASSERT_TRUE(is_taken(call.forward, cell));
