@@ -76,6 +76,13 @@ typename Layer::Config config_of(const std::vector<int64_t>& sizes) {
   return config;
 }
 
+constexpr size_t kTight = 6;
+constexpr size_t kMayRecompute = 7;
+
+bool has_flag(const std::vector<int64_t>& sizes, size_t index) {
+  return sizes.size() > index && sizes[index] != 0;
+}
+
 std::vector<ConstTensorView> views_of(const char* name, const Tensors& tensors) {
   std::vector<ConstTensorView> views;
   views.reserve(tensors.size());
@@ -135,7 +142,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> forward_op(const Tensor& input, const
 
   const auto& config = args.inputs.config;
   // This also refuses bad sizes, before any tensor is made with them.
-  const int64_t training_width = sizes.size() > 7 && sizes[7] != 0
+  const int64_t training_width = has_flag(sizes, kMayRecompute)
                                      ? Layer::reserve_width_for(call.context(), args.inputs)
                                      : Layer::reserve_width(config);
   const int64_t reserve_width = training ? training_width : 0;
@@ -154,7 +161,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> forward_op(const Tensor& input, const
   args.output = view_of(name, output);
   args.final_hidden = view_of(name, final_hidden);
   if constexpr (Layer::kHasCell) args.final_cell = view_of(name, final_cell);
-  const bool is_tight = sizes.size() > 6 && sizes[6] != 0 && args.inputs.skip_padding;
+  const bool is_tight = has_flag(sizes, kTight) && args.inputs.skip_padding;
   // The query refuses bad lengths before they size anything.
   if (is_tight) Layer::workspace(call.context(), args);
   const Tensor reserve =

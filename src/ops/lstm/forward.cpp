@@ -11,6 +11,7 @@
 #include "ops/lstm/memory_budget.h"
 #include "ops/lstm/packing.h"
 #include "ops/lstm/passes.h"
+#include "ops/lstm/reserve_choice.h"
 #include "ops/lstm/single_step.h"
 
 namespace hotlayers {
@@ -123,17 +124,13 @@ class Forward {
   /// Gives the gates of a window of layer `index` their input's share.
   void multiply_input(const ForwardLoop& forward, int index, const Recurrence& window) const {
     const LayerInputs inputs{context_, args_.inputs, problem_, forward.loop.products()};
-    const InputWeights& weights = forward.slots[window.slot].input_weights;
-    void* below = index > 0 ? kept(index - 1).outputs : nullptr;
-    if (problem_.recomputes_gates) {
-      return inputs.multiply(index, window, inputs.rows_of(index, window, below, forward.operands),
-                             weights);
-    }
+    const bool by_windows = problem_.recomputes_gates;
     const int64_t skipped = int64_t{window.lengths.skipped_rows} * problem_.padded_inputs(index);
-    void* copy = advance(inputs_, skipped, problem_.dtype);
-    inputs.multiply(index, window,
-                    index == 0 ? first_input() : inputs.rows_of(index, window, below, copy),
-                    weights);
+    void* copy = by_windows ? forward.operands : advance(inputs_, skipped, problem_.dtype);
+    void* below = index > 0 ? kept(index - 1).outputs : nullptr;
+    void* rows =
+        index == 0 && !by_windows ? first_input() : inputs.rows_of(index, window, below, copy);
+    inputs.multiply(index, window, rows, forward.slots[window.slot].input_weights);
   }
 
   /// Whether all of the input is copied at the start. Gates that go by windows copy their own rows.
@@ -215,7 +212,20 @@ void run(const Context& context, const LstmArgs& args, CellKind cell,
   });
 }
 
+int64_t reserve_width_for(const Context& context, const LstmInputs& inputs, CellKind cell) {
+  const Check check(name_of(cell), context, Check::Purpose::kQuery);
+  const SortedBatch batch(Problem::of(check, inputs, cell), inputs, std::nullopt);
+  const Problem& problem = batch.problem();
+  const std::optional<Target> target = target_of(context);
+  const bool recomputes = target && must_recompute_gates(context, problem, *target);
+  return (recomputes ? problem.with_recomputed_gates() : problem).reserve_width(problem.layers);
+}
+
 }  // namespace lstm_detail
+
+int64_t lstm_reserve_width_for(const Context& context, const LstmInputs& inputs) {
+  return lstm_detail::reserve_width_for(context, inputs, lstm_detail::CellKind::kLstm);
+}
 
 void lstm(const Context& context, const LstmArgs& args) {
   lstm_detail::run(context, args, lstm_detail::CellKind::kLstm);

@@ -5,10 +5,8 @@
 #include "ops/lstm/backward_buffers.h"
 #include "ops/lstm/forward_loop.h"
 #include "ops/lstm/memory_budget.h"
-#include "ops/lstm/passes.h"
 
-namespace hotlayers {
-namespace lstm_detail {
+namespace hotlayers::lstm_detail {
 namespace {
 
 /// The bytes by which the larger pass may exceed cuDNN's peak.
@@ -36,19 +34,4 @@ bool must_recompute_gates(const Context& context, const Problem& problem, const 
   return kept > 0 && excess(problem.with_recomputed_gates()) < kept;
 }
 
-int64_t reserve_width_for(const Context& context, const LstmInputs& inputs, CellKind cell) {
-  const Check check(cell == CellKind::kGru ? "gru" : "lstm", context, Check::Purpose::kQuery);
-  const SortedBatch batch(Problem::of(check, inputs, cell), inputs, std::nullopt);
-  const Problem& problem = batch.problem();
-  const std::optional<Target> target = target_of(context);
-  const bool recomputes = target && must_recompute_gates(context, problem, *target);
-  return (recomputes ? problem.with_recomputed_gates() : problem).reserve_width(problem.layers);
-}
-
-}  // namespace lstm_detail
-
-int64_t lstm_reserve_width_for(const Context& context, const LstmInputs& inputs) {
-  return lstm_detail::reserve_width_for(context, inputs, lstm_detail::CellKind::kLstm);
-}
-
-}  // namespace hotlayers
+}  // namespace hotlayers::lstm_detail

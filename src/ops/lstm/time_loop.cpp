@@ -12,7 +12,8 @@ bool holds_all_steps(const Problem& problem, Pass pass) {
 }
 
 /// Starts another window before each step at which the last one `is_full`.
-std::vector<Window> cut(const Problem& problem, const std::function<bool(const Window&)>& is_full) {
+template <class Test>
+std::vector<Window> cut(const Problem& problem, const Test& is_full) {
   std::vector<Window> windows{{}};
   for (int step = 0, sequences = problem.batch; step < problem.steps; ++step) {
     if (is_full(windows.back())) windows.push_back({step, step, 0});

@@ -268,8 +268,9 @@ void drop_plans_that_save_nothing(std::vector<Timed>& all) {
 void add_windows(const Problem& problem, Pass pass, std::vector<Timed>& all) {
   constexpr int kMostWindows = 16;
   const bool one_way = problem.directions == 1;
-  const bool backward = pass == Pass::kBackward;
-  if (problem.recomputes_gates ? !one_way && !backward : !one_way || !backward) return;
+  const bool saves_memory = pass == Pass::kBackward ? one_way || problem.recomputes_gates
+                                                    : one_way && problem.recomputes_gates;
+  if (!saves_memory) return;
   const WaveCost cost(problem, pass, 1);
   for (const Timed& whole : std::vector(all)) {
     if (whole.config.gathers || whole.config.overlap > 1) continue;
